@@ -1,0 +1,1 @@
+//! Conformance suites and a fault wrapper for Weft providers.

@@ -1,0 +1,1 @@
+//! An example Weft provider, over plain UDP.

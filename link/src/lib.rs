@@ -1,0 +1,1 @@
+//! How Weft's peers meet, authenticate and notice each other's death.

@@ -1,0 +1,1 @@
+//! Weft as a libfabric provider.

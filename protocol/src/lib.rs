@@ -1,0 +1,5 @@
+//! Weft's matching, flow control, rendezvous and reliability, for any provider.
+
+mod policy;
+
+pub use policy::{EagerCopy, Policies, Registration, Reliability, Rendezvous};

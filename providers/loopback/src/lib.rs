@@ -1,0 +1,1 @@
+//! Weft's in-process reference provider.

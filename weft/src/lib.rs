@@ -1,0 +1,1 @@
+//! Messages and remote memory over shared memory, RDMA and TCP.
