@@ -2,4 +2,4 @@
 
 mod policy;
 
-pub use policy::{EagerCopy, Policies, Registration, Reliability, Rendezvous};
+pub use policy::{EagerCopy, Offered, Policies, Registration, Reliability, Rendezvous};

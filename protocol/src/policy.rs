@@ -1,7 +1,20 @@
 //! The choices that the protocol makes for each provider, as plain data.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
-use weft_core::{Capabilities, Error, ErrorKind, Info, Result};
+use weft_core::{Capabilities, Domain, Error, ErrorKind, Info, Result};
+
+/// An opened provider that an endpoint may use, and how.
+#[derive(Clone)]
+pub struct Offered {
+    /// The name by which two peers agree on it.
+    pub name: String,
+    /// The provider.
+    pub domain: Arc<dyn Domain>,
+    /// The policies to follow on it.
+    pub policies: Policies,
+}
 
 /// Everything that the protocol decides per provider.
 ///
