@@ -1,1 +1,0 @@
-//! Weft's development tasks.

@@ -1,0 +1,28 @@
+//! Weft's development tasks, run as `cargo xtask TASK`.
+//!
+//! Each task is a module with its `Args` and a `run`. They share [`process`] (commands with a time
+//! limit), [`install`] (Debian and conda-forge packages) and [`cargo`] (building the workspace).
+//! Nothing here depends on Weft, so that a task starts quickly.
+
+#![allow(dead_code)]
+
+mod cargo;
+mod install;
+mod process;
+mod release;
+
+use clap::Parser;
+
+/// Weft's development tasks. Each installs what it needs.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install and use Weft from outside the checkout, as a new user would.
+    Release(release::Args),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::Release(args) => release::run(args),
+    }
+}
