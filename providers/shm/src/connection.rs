@@ -1,0 +1,155 @@
+//! How two ends meet, and what each then holds.
+
+use std::{
+    os::fd::OwnedFd,
+    sync::atomic::{Ordering, fence},
+};
+
+use weft_core::{Blob, ConnId, Error, ErrorKind, Result};
+
+use crate::{
+    area::Area,
+    bell::Bell,
+    cpu::Barrier,
+    domain::Host,
+    layout::{self, SEGMENT, VERSION},
+    process::Process,
+    remote::Remote,
+    ring::{Consumer, Producer},
+    segment::{self, Segment},
+    socket::Socket,
+};
+
+/// An end that has not seen the other's blob yet. The leading end makes what the two share.
+pub struct Offer(Option<(Segment, Socket)>);
+
+impl Offer {
+    /// The blob is six words, then the file of the endpoint's bell and, from the leading end, the
+    /// segment and the other end of the socket.
+    pub fn new(host: &Host, id: ConnId, leads: bool, bell: &OwnedFd) -> Result<(Self, Blob)> {
+        let bell = bell.try_clone().map_err(|cause| Error::os("sharing a doorbell", cause))?;
+        let mut descriptors = vec![bell];
+        let mut shared = None;
+        if leads {
+            let (segment, file) = Segment::create("weft-rings", SEGMENT)?;
+            let (ours, theirs) = Socket::pair()?;
+            descriptors.extend([file, theirs]);
+            shared = Some((segment, ours));
+        }
+        let Process { pid, address, word } = host.heap.identity.process();
+        let pid = if host.cross_memory { pid } else { 0 };
+        let kernel = u64::from(host.barrier == Barrier::Kernel);
+        let words = [VERSION, id.0.into(), kernel, pid, address, word];
+        let bytes = words.into_iter().flat_map(u64::to_le_bytes).collect();
+        Ok((Self(shared), Blob { bytes, descriptors }))
+    }
+
+    /// Joins this end to the one that made `blob`.
+    pub fn accept(self, host: &Host, blob: Blob) -> Result<Connection> {
+        let refuse =
+            |why: &str| Error::new(ErrorKind::Protocol, format!("the peer's shm offer {why}"));
+        let (words, rest) = blob.bytes.as_chunks();
+        let words: Vec<u64> = words.iter().copied().map(u64::from_le_bytes).collect();
+        let (&[VERSION, id, kernel, pid, address, word], []) = (&words[..], rest) else {
+            return Err(refuse(&format!(
+                "is not of version {VERSION}; run one Weft release at both ends"
+            )));
+        };
+        let leads = self.0.is_some();
+        let mut files = blob.descriptors.into_iter();
+        let (bell, (segment, socket)) = match (self.0, [(); 4].map(|()| files.next())) {
+            (Some(shared), [Some(bell), None, ..]) => (bell, shared),
+            (None, [Some(bell), Some(file), Some(socket), None]) => {
+                (bell, (Segment::open(file, SEGMENT)?, Socket(socket)))
+            }
+            _ => return Err(refuse("has the wrong number of descriptors")),
+        };
+        let bell_segment = Segment::open(bell, Bell::SIZE)?;
+        let barrier = if kernel == 1 { host.barrier } else { Barrier::Fences };
+        let process = (host.cross_memory && pid != 0).then_some(Process { pid, address, word });
+        // SAFETY: the connection owns both segments along with everything that points into them.
+        let (area, bell) = unsafe { (segment.area(), bell_segment.area()) };
+        let outgoing = layout::lane(area, leads);
+        Ok(Connection {
+            producer: Producer::new(outgoing, barrier),
+            consumer: Consumer::new(layout::lane(area, !leads), barrier),
+            marks: Marks::default(),
+            remote: Remote::new(socket, layout::closed(area, !leads), process),
+            bulk: outgoing.bulk,
+            closed: layout::closed(area, leads),
+            bell: Bell::new(bell),
+            id_there: id as usize,
+            _segments: [segment, bell_segment],
+        })
+    }
+}
+
+/// What the endpoint remembers of a connection. Most of it says which of its lists name it.
+#[derive(Default)]
+pub struct Marks {
+    pub watched: bool,
+    pub starved: bool,
+    pub bulky: bool,
+    /// Its end has been noticed: it is listed as ending, or has failed.
+    pub ended: bool,
+    /// Its failure has been reported.
+    pub failed: bool,
+    /// The last look found a packet.
+    pub busy: bool,
+    /// A look since the last sweep found one.
+    pub recent: bool,
+    /// How far the bulk area had been written at the last trim.
+    pub trimmed_at: Option<u32>,
+}
+
+pub struct Connection {
+    pub producer: Producer,
+    pub consumer: Consumer,
+    pub marks: Marks,
+    pub remote: Remote,
+    bulk: Area,
+    closed: Area,
+    bell: Bell,
+    /// The peer's id for this connection.
+    id_there: usize,
+    _segments: [Segment; 2],
+}
+
+impl Connection {
+    /// Rings the peer's bell, and wakes it if it sleeps.
+    #[cold]
+    pub fn announce(&self) {
+        if self.bell.ring(self.id_there) {
+            self.remote.socket.wake();
+        }
+    }
+
+    /// Lets go of the packets that were taken.
+    #[inline(always)]
+    pub fn release(&mut self) {
+        if self.consumer.release() {
+            self.announce();
+        }
+    }
+
+    /// Gives back the pages of the outgoing bulk area, if it is empty and has been unused since the
+    /// last call.
+    pub fn trim(&mut self) -> bool {
+        let (written, empty) = self.producer.bulk_use();
+        let idle = self.marks.trimmed_at.replace(written) == Some(written) && empty;
+        if idle {
+            // SAFETY: the area is whole pages, and the peer has let go of every packet in it.
+            unsafe { segment::discard(self.bulk.range()) };
+        }
+        idle
+    }
+
+    /// Tells the peer that nothing more comes, and that exported memory is no longer to be trusted.
+    pub fn close(&self) {
+        // SAFETY: the area is one word. `Remote::has_closed` acquires the store.
+        unsafe { self.closed.word(0) }.store(1, Ordering::Release);
+        // Before anything that the caller now writes to memory that it had exported.
+        fence(Ordering::SeqCst);
+        self.announce();
+    }
+}

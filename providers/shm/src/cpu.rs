@@ -1,0 +1,66 @@
+//! Cache hints, and the barrier whose whole cost falls on one side.
+
+use std::{
+    sync::atomic::{Ordering::SeqCst, compiler_fence, fence},
+    time::Duration,
+};
+
+use rustix::thread::{MembarrierCommand, membarrier};
+
+/// Starts fetching the line at `address` for reading.
+#[inline(always)]
+#[allow(dead_code)]
+pub fn fetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes no memory.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    let _ = address;
+}
+
+/// Starts taking the line at `address` from other cores, so that a later store need not wait.
+#[inline(always)]
+pub fn claim(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as in `fetch`. The 64-bit processors that lack the instruction ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// How the two ends order a store before a later load of what the other stores.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Barrier {
+    /// Each fences for itself.
+    Fences,
+    /// The slow side has the kernel interrupt the fast one, which then needs no instruction.
+    Kernel,
+}
+
+impl Barrier {
+    /// The best that this process is allowed.
+    pub fn detect() -> Self {
+        membarrier(MembarrierCommand::RegisterGlobalExpedited)
+            .map_or(Self::Fences, |()| Self::Kernel)
+    }
+
+    /// The half that runs for every packet.
+    #[inline(always)]
+    pub fn light(self) {
+        match self {
+            Self::Fences => fence(SeqCst),
+            Self::Kernel => compiler_fence(SeqCst),
+        }
+    }
+
+    /// The half that runs before a ring is left unwatched.
+    pub fn heavy(self) {
+        fence(SeqCst);
+        if self == Self::Kernel && membarrier(MembarrierCommand::GlobalExpedited).is_err() {
+            // A sandbox closed after the ends had agreed. No processor buffers a store this long.
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+}
