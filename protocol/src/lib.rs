@@ -1,5 +1,6 @@
 //! Weft's matching, flow control, rendezvous and reliability, for any provider.
 
+mod datagram;
 mod policy;
 mod registration;
 
