@@ -1,8 +1,32 @@
 //! RDMA through libibverbs: RC, RC with a shared receive queue, and UD.
+//!
+//! `choice` picks the device, port and addresses, `card` is what the two ends of a connection tell
+//! each other, `settings` lists what users can change and `memlock` divides the locked-memory limit.
+//! None of these needs a device. `driver` is all that calls libibverbs, and is built only with the
+//! feature `verbs` or `verbs-linked`.
+//!
+//! ```
+//! use weft_core::{Provider, Settings};
+//! use weft_verbs::{Mode, Verbs};
+//! match Verbs::new(Mode::Srq).open(&Settings::default()) {
+//!     Ok(domain) => println!("using {}", domain.info().detail),
+//!     Err(why) => println!("no verbs here: {why}"),
+//! }
+//! ```
+
+// Without a binding, only their tests use the modules that need no device.
+#![cfg_attr(not(any(feature = "verbs", feature = "verbs-linked")), allow(dead_code))]
+
+mod card;
+mod choice;
+#[cfg(any(feature = "verbs", feature = "verbs-linked"))]
+mod driver;
+mod memlock;
+mod settings;
 
 use std::sync::Arc;
 
-use weft_core::{Domain, Error, ErrorKind, Provider, Result, Settings};
+use weft_core::{Domain, Provider, Result, Setting, Settings};
 
 /// Which queues carry packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,9 +59,19 @@ impl Provider for Verbs {
         }
     }
 
+    fn settings(&self) -> &[Setting] {
+        settings::ALL
+    }
+
+    #[cfg(any(feature = "verbs", feature = "verbs-linked"))]
+    fn open(&self, settings: &Settings) -> Result<Arc<dyn Domain>> {
+        driver::open(self.0, settings::Options::read(settings))
+    }
+
+    #[cfg(not(any(feature = "verbs", feature = "verbs-linked")))]
     fn open(&self, _: &Settings) -> Result<Arc<dyn Domain>> {
-        Err(Error::new(
-            ErrorKind::Unsupported,
+        Err(weft_core::Error::new(
+            weft_core::ErrorKind::Unsupported,
             "this build has no verbs; rebuild with `--features verbs` (needs libclang and cmake)",
         ))
     }

@@ -1,0 +1,295 @@
+//! All that an endpoint has on a device, and the life of each queue pair.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    os::fd::BorrowedFd,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use slab::Slab;
+use weft_core::{ConnId, Error, ErrorKind, Notice, Result};
+
+use super::{
+    complete::BATCH,
+    device::Device,
+    domain::{Plan, SEND_BLOCK},
+    events::{Event, Subscription},
+    objects::{Ah, Channel, Cq, Qp},
+    pool::Pool,
+    receive::{Arrival, Lent, Receives, SharedQueue},
+    send::{Chain, SendQueue},
+    sys::{self, Plain},
+};
+use crate::{Mode, card::Purpose, settings::Options};
+
+/// How long a stopped queue pair may take to hand back its receives. It needs only its own device.
+const DRAIN_LIMIT: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Counters {
+    pub work_requests: u64,
+    pub inline_sends: u64,
+    pub doorbells: u64,
+    pub send_completions: u64,
+    pub receive_completions: u64,
+    pub srq_limit_events: u64,
+    pub srq_growths: u64,
+    pub stray_packets: u64,
+    pub queue_pair_failures: u64,
+    pub device_losses: u64,
+}
+
+/// What outlasts an endpoint's queues.
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub notices: Vec<Notice>,
+    pub counters: Counters,
+}
+
+/// A queue pair, and what is posted on it.
+pub(super) struct Wire {
+    /// `None` once stopped.
+    pub qp: Option<Qp>,
+    /// Zero once stopped.
+    pub number: u32,
+    /// `None` for the datagram queue pair, which all connections share.
+    pub owner: Option<ConnId>,
+    pub sends: SendQueue,
+    pub receives: Receives,
+    /// Whether it may yet take a buffer from the shared receive queue.
+    pub draws: bool,
+    /// The first thing that went wrong.
+    pub error: Option<Error>,
+    /// Its completion queue, and how many entries it may need there.
+    booking: (usize, usize),
+}
+
+/// A completion queue, and how many of its entries no queue pair has booked.
+pub(super) struct Completions {
+    pub cq: Cq,
+    spare: usize,
+}
+
+// The fields are in the order in which they must be dropped.
+pub(super) struct Queues {
+    pub wires: Slab<Wire>,
+    /// Addresses of closed connections, each until the datagram queue has retired so many sends.
+    pub departed: VecDeque<(u32, Ah)>,
+    pub shared: Option<SharedQueue>,
+    pub cqs: Vec<Completions>,
+    channel: Channel,
+    events: Subscription,
+    pub device: Arc<Device>,
+    pub plan: Plan,
+    pub by_number: HashMap<u32, usize>,
+    pub send_pool: Pool,
+    /// Send buffers that no signalled request follows, so that nothing frees them yet.
+    pub unsignalled: usize,
+    /// Whether the send pool failed to grow. It is tried again after a while.
+    pub cramped: bool,
+    pub chain: Box<Chain>,
+    pub batch: Box<[sys::ibv_wc; BATCH]>,
+    pub arrived: Vec<Arrival>,
+    pub lent: Vec<Lent>,
+    /// Wires with an error that is not yet reported.
+    pub broken: Vec<usize>,
+    /// Set when a queue that all connections need has failed.
+    pub ruin: Option<Error>,
+    /// Whether an operation was refused, and whether room has appeared since.
+    pub refused: bool,
+    pub relieved: bool,
+    pub ledger: Ledger,
+}
+
+impl Queues {
+    pub fn new(device: Arc<Device>, plan: Plan) -> Result<Self> {
+        let events = Subscription::new(device.clone())?;
+        let shared = (plan.mode != Mode::Rc)
+            .then(|| SharedQueue::new(&device, &plan, events.context()))
+            .transpose()?;
+        Ok(Self {
+            wires: Slab::new(),
+            departed: VecDeque::new(),
+            cqs: Vec::new(),
+            channel: Channel::new(&device)?,
+            send_pool: Pool::new(&device, plan.packet, SEND_BLOCK)?,
+            shared,
+            events,
+            device,
+            plan,
+            by_number: HashMap::new(),
+            unsignalled: 0,
+            cramped: false,
+            chain: Chain::new(plan.inline),
+            batch: Box::new(std::array::from_fn(|_| Plain::zero())),
+            arrived: Vec::with_capacity(BATCH),
+            lent: Vec::with_capacity(BATCH),
+            broken: Vec::new(),
+            ruin: None,
+            refused: false,
+            relieved: false,
+            ledger: Ledger::default(),
+        })
+    }
+
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
+        let [inbox, device] = self.events.descriptors();
+        [self.channel.fd(), inbox, device]
+    }
+
+    /// A completion queue with `entries` to spare. An error completes every request, signalled or
+    /// not, and an overrun ruins the queue, so all are booked. Not every device can resize one.
+    fn cq_with(&mut self, entries: usize) -> Result<usize> {
+        if let Some(at) = self.cqs.iter().position(|it| it.spare >= entries) {
+            return Ok(at);
+        }
+        let shared = if self.shared.is_some() { self.plan.max_receives } else { 0 };
+        let most = self.device.attributes().max_cqe as usize - shared;
+        // Each is larger than the last, so that a poll has few to look at.
+        let spare = (1024usize << (3 * self.cqs.len()).min(6)).max(entries).min(most);
+        let cq = Cq::new(&self.channel, spare + shared, self.events.context())?;
+        self.cqs.push(Completions { cq, spare });
+        Ok(self.cqs.len() - 1)
+    }
+
+    /// Adds a queue pair that is ready to be connected, or for datagrams to be used.
+    pub fn add_wire(
+        &mut self,
+        purpose: Purpose,
+        owner: Option<ConnId>,
+        start: u32,
+        options: &Options,
+    ) -> Result<usize> {
+        let plan = self.plan;
+        let (receives, depth) = match (purpose, plan.mode) {
+            (Purpose::Lane, _) => (Receives::Lane(VecDeque::with_capacity(plan.depth)), plan.depth),
+            (_, Mode::Rc) => {
+                let pool = Pool::new(&self.device, plan.receive_bytes, plan.receives)?;
+                (Receives::Own(pool), plan.receives)
+            }
+            _ => (Receives::Shared, 0),
+        };
+        let entries = plan.depth + depth;
+        let at = self.cq_with(entries)?;
+        let srq = self.shared.as_ref().filter(|_| depth == 0).map(|shared| &shared.srq);
+        let qp = Qp::new(&self.cqs[at].cq, srq, plan.shape(purpose, depth), self.events.context())?;
+        qp.prepare(purpose, start, options)?;
+        self.cqs[at].spare -= entries;
+        let number = qp.number();
+        let wire = self.wires.insert(Wire {
+            qp: Some(qp),
+            number,
+            owner,
+            sends: SendQueue::new(plan.depth),
+            receives,
+            draws: false,
+            error: None,
+            booking: (at, entries),
+        });
+        self.by_number.insert(number, wire);
+        self.refill(wire);
+        Ok(wire)
+    }
+
+    /// Notes the first error of a wire. The endpoint then stops it and reports that.
+    #[cold]
+    pub fn fail(&mut self, index: usize, error: impl FnOnce() -> Error) {
+        let wire = &mut self.wires[index];
+        if wire.error.is_none() {
+            let error = wire.error.insert(error());
+            self.ledger.counters.queue_pair_failures += 1;
+            match wire.owner {
+                Some(_) => self.broken.push(index),
+                None => self.ruin = Some(error.clone()),
+            }
+        }
+    }
+
+    #[cold]
+    pub fn ruin(&mut self, what: &str) {
+        let error = || Error::new(ErrorKind::Io, format!("{}: {what}", self.device.port));
+        self.ruin.get_or_insert_with(error);
+    }
+
+    /// Destroys a wire's queue pair, after which neither the device nor the peer touches any memory
+    /// through it. What had completed is reported so, and all else as failed.
+    pub fn stop(&mut self, index: usize, why: &Error) {
+        self.flush();
+        let wire = &mut self.wires[index];
+        let error = wire.error.get_or_insert_with(|| why.clone()).clone();
+        let Some(qp) = &wire.qp else { return };
+        // A card discards the completions of a destroyed queue pair, and with them the knowledge of
+        // which shared buffers and lane receives it had used. So these are collected first.
+        let flushing = qp.abort().is_ok();
+        let deadline = Instant::now() + DRAIN_LIMIT;
+        loop {
+            self.take_events();
+            self.reap_all();
+            let wire = &self.wires[index];
+            let awaited = wire.draws || wire.receives.awaits_any();
+            let able = flushing && self.device.is_live() && self.ruin.is_none();
+            if !awaited || !able || Instant::now() > deadline {
+                break;
+            }
+            thread::sleep(Duration::from_micros(50));
+        }
+        self.wires[index].qp = None;
+        // Nothing may be left that names this number, since the next queue pair may get it.
+        self.take_events();
+        self.reap_all();
+        self.by_number.remove(&std::mem::take(&mut self.wires[index].number));
+        self.broken.retain(|broken| *broken != index);
+        self.retire(index, self.wires[index].sends.posted, Err(&error));
+        let wire = &mut self.wires[index];
+        if let (Receives::Lane(tokens), Some(conn)) = (&mut wire.receives, wire.owner) {
+            let done = |token| Notice::Done { conn, token, result: Err(error.clone()) };
+            self.ledger.notices.extend(tokens.drain(..).map(done));
+        }
+    }
+
+    /// Forgets a stopped wire, and the packets that came on it.
+    pub fn remove_wire(&mut self, index: usize) {
+        self.discard_packets(index);
+        let (at, entries) = self.wires.remove(index).booking;
+        self.cqs[at].spare += entries;
+    }
+
+    pub fn take_events(&mut self) {
+        for event in self.events.take() {
+            match event {
+                Event::RunningLow => self.grow_shared(),
+                Event::Ruined => self.ruin("a completion queue or the shared receive queue failed"),
+                Event::Drained(number) | Event::Broken(number) => {
+                    let Some(&index) = self.by_number.get(&number) else { continue };
+                    // The completion that says what went wrong makes the better message.
+                    self.reap_all();
+                    self.wires[index].draws &= matches!(event, Event::Broken(_));
+                    self.fail(index, || {
+                        Error::new(ErrorKind::Io, "the device ended the connection")
+                    });
+                }
+            }
+        }
+    }
+
+    /// Asks for the channel to become readable at the next completion.
+    pub fn notify(&mut self) {
+        self.channel.clear();
+        if self.cqs.iter().any(|it| it.cq.notify().is_err()) {
+            self.ruin("a completion queue cannot be armed");
+        }
+    }
+
+    /// Takes the queues apart. The buffers remain, since the caller may be reading packets in them.
+    pub fn into_buffers(self) -> Vec<Pool> {
+        let own = self.wires.into_iter().filter_map(|(_, wire)| match wire.receives {
+            Receives::Own(pool) => Some(pool),
+            _ => None,
+        });
+        let mut pools: Vec<_> = own.collect();
+        pools.extend(self.shared.map(|shared| shared.pool));
+        pools
+    }
+}
