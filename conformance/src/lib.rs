@@ -9,17 +9,22 @@ mod harness;
 mod pattern;
 mod system;
 
-pub use harness::{Options, Subject, Summary, test_main};
+pub use harness::{Options, Summary};
+#[doc(hidden)]
+pub use harness::{Subject, test_main};
 
-/// Defines a `main` that runs both suites on each of the given providers or [`Subject`]s.
+/// Defines a `main` that runs both suites on each of the given providers. After them, `; LIST` adds
+/// every provider of a list.
 ///
 /// Put it in a test with `harness = false`. Arguments select cases by name, `--list` lists them, and
 /// `--full` runs the bulk cases to their full counts.
 #[macro_export]
 macro_rules! suites {
-    ($($subject:expr),+ $(,)?) => {
+    ($($provider:expr),* $(,)? $(; $list:expr)?) => {
         fn main() -> ::std::process::ExitCode {
-            $crate::test_main(::std::vec![$($crate::Subject::from($subject)),+])
+            let subjects = [$($crate::Subject::new($provider)),*].into_iter();
+            $(let subjects = subjects.chain($list.into_iter().map($crate::Subject::new));)?
+            $crate::test_main(subjects.collect())
         }
     };
 }

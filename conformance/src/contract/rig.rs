@@ -175,9 +175,12 @@ impl End {
             return self.inbox.push_back((conn, bytes.to_vec()));
         }
         let (got, whole) = (bytes.len(), word(bytes, 0) as usize);
-        let may_split =
-            self.info.capabilities.contains(Capabilities::PIECES) && whole > self.info.limits.packet;
-        assert!(may_split && (256..whole).contains(&got), "{got} bytes of a packet of {whole} came");
+        let may_split = self.info.capabilities.contains(Capabilities::PIECES)
+            && whole > self.info.limits.packet;
+        assert!(
+            may_split && (256..whole).contains(&got),
+            "{got} bytes of a packet of {whole} came"
+        );
         self.partial.insert(conn, bytes.to_vec());
     }
 

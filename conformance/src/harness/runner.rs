@@ -46,9 +46,9 @@ enum Verdict {
 
 pub(super) fn select(subjects: &[Subject], options: &Options) -> impl Iterator<Item = Job> {
     let budget = (!options.full).then_some(options.budget);
-    let jobs = subjects.iter().enumerate().flat_map(move |(subject, Subject { label, .. })| {
+    let jobs = subjects.iter().enumerate().flat_map(move |(subject, Subject { provider, .. })| {
         Case::all().enumerate().map(move |(case, found)| Job {
-            name: format!("{label}::{}", found.name()),
+            name: format!("{}::{}", provider.name(), found.name()),
             role: Role { subject, case, budget, rank: 0 },
         })
     });
