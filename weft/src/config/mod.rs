@@ -19,6 +19,7 @@ use weft_protocol::Policies;
 
 pub use report::{ProviderReport, Report, SettingReport};
 pub(crate) use resolve::Resolved;
+pub use resolve::Selected;
 use source::{Entry, Source};
 
 type Tune = Arc<dyn Fn(&mut Policies) + Send + Sync>;

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use weft_core::{Error, ErrorKind, Info, Provider, Reach, Result, Value};
+use weft_core::{Error, ErrorKind, Info, Provider, Reach, Result, Settings, Value};
 use weft_protocol::{Offered, Policies};
 
 use super::{
@@ -30,7 +30,31 @@ pub(crate) struct Resolved {
     pub link: weft_link::Options,
 }
 
+/// A provider that a fabric would use, for tests that open or wrap it themselves.
+#[derive(Clone)]
+pub struct Selected {
+    /// The provider.
+    pub provider: Arc<dyn Provider>,
+    /// What it is opened with.
+    pub settings: Settings,
+    /// What it then offers.
+    pub info: Info,
+    /// The policies to follow on it.
+    pub policies: Policies,
+}
+
 impl Config {
+    /// The providers that a fabric would use, in order of preference. Fails as opening one would.
+    pub fn selected(&self) -> Result<Vec<Selected>> {
+        let checked = Checked::new(self)?;
+        let describe = |Offered { name, domain, policies }| {
+            let provider = checked.provider(&name)?.clone();
+            let settings = checked.own(&*provider)?;
+            Ok(Selected { provider, settings, info: domain.info().clone(), policies })
+        };
+        checked.select()?.into_iter().map(describe).collect()
+    }
+
     /// Checks every setting and opens the providers.
     pub(crate) fn resolve(&self) -> Result<Resolved> {
         let checked = Checked::new(self)?;
