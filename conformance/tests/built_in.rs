@@ -2,4 +2,4 @@
 
 use weft_loopback::Loopback;
 
-weft_conformance::suites!(Loopback::new(); Loopback::poses());
+weft_conformance::suites!(Loopback::new(), weft_tcp::Tcp; Loopback::poses());

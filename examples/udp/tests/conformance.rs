@@ -1,0 +1,3 @@
+//! Both conformance suites, on this provider.
+
+weft_conformance::suites!(weft_udp::Udp);
