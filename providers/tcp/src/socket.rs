@@ -83,6 +83,10 @@ pub(crate) fn open(address: SocketAddr) -> io::Result<socket2::Socket> {
         socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     // We coalesce by ourselves. Accepted sockets inherit this from their listener.
     socket.set_tcp_nodelay(true)?;
+    if address.ip().is_loopback() {
+        // There is no network to probe, and pacing only costs. The host may forbid the choice.
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
     Ok(socket)
 }
 
