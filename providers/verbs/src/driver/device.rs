@@ -191,10 +191,6 @@ unsafe impl Sync for Device {}
 impl Device {
     /// Opens the best device that `wish` allows.
     pub fn open(wish: &Wish) -> Result<Arc<Self>> {
-        // This does nothing where the kernel copies pinned pages on fork. On an older one it keeps
-        // them out of the child, and fails only if the program has registered memory already.
-        // SAFETY: the call has no precondition.
-        unsafe { sys::ibv_fork_init() };
         let (mut contexts, mut failure) = Context::open_all(wish.device.as_deref());
         let (mut ports, mut owners) = (Vec::new(), Vec::new());
         for (at, context) in contexts.iter().enumerate() {
@@ -212,6 +208,15 @@ impl Device {
             return Err(failure.unwrap_or_else(|| Error::new(ErrorKind::Unsupported, absent)));
         }
         let best = choice::best_port(&ports, wish)?;
+        // Before Linux 5.12 a fork would move the parent off its pinned pages, unless they are kept
+        // out of the child. That also takes their neighbours from the child, so it is a last resort.
+        // SAFETY: neither call has a precondition.
+        unsafe {
+            if sys::ibv_is_fork_initialized() != sys::IBV_FORK_UNNEEDED && sys::ibv_fork_init() != 0
+            {
+                tracing::warn!("forking is unsafe for RDMA on this kernel; set RDMAV_FORK_SAFE=1");
+            }
+        }
         let (context, largest_message) = (contexts.swap_remove(owners[best].0), owners[best].1);
         // SAFETY: the context is open.
         let pd = sys::made(unsafe { sys::ibv_alloc_pd(context.raw.as_ptr()) })

@@ -28,7 +28,7 @@ pub(super) const GRH: usize = 40;
 /// What each datagram starts with.
 pub(super) const NONCE: usize = size_of::<u64>();
 /// How many send buffers an endpoint starts with, and adds at a time.
-pub(super) const SEND_BLOCK: usize = 32;
+pub(super) const SEND_BLOCK: usize = 48;
 
 /// The sizes of an endpoint's queues and buffers.
 #[derive(Clone, Copy)]

@@ -69,6 +69,8 @@ pub(super) struct VerbsEndpoint {
     ledger: Ledger,
     /// When the send pool may try to grow again.
     retry: Option<Instant>,
+    /// When to look again whether the device is being removed.
+    next_check: Option<Instant>,
     epoll: OwnedFd,
     shared: Arc<Shared>,
 }
@@ -88,6 +90,7 @@ impl VerbsEndpoint {
             orphans: Vec::new(),
             ledger: Ledger::default(),
             retry: None,
+            next_check: None,
             epoll,
             shared,
         })

@@ -4,6 +4,8 @@ use super::*;
 
 /// How long a send pool that could not grow waits before it tries again.
 const GROWTH_RETRY: Duration = Duration::from_millis(100);
+/// Some drivers, Soft-RoCE among them, announce no removal: they wait for the device to be closed.
+const REMOVAL_CHECK: Duration = Duration::from_secs(1);
 
 impl VerbsEndpoint {
     /// Stops and reports whatever has failed.
@@ -119,12 +121,16 @@ unsafe impl CompletionQueue for VerbsEndpoint {
 
     fn service(&mut self, now: Instant) -> Option<Instant> {
         self.queues.as_mut()?.take_events();
+        if self.next_check.is_none_or(|due| now >= due) {
+            self.shared.check_device();
+            self.next_check = Some(now + REMOVAL_CHECK);
+        }
         self.settle();
         let queues = self.queues.as_mut()?;
         if queues.cramped && now >= *self.retry.get_or_insert(now + GROWTH_RETRY) {
             (queues.cramped, self.retry) = (false, None);
             queues.relieved |= queues.refused;
         }
-        self.retry.filter(|_| queues.cramped)
+        self.retry.filter(|_| queues.cramped).or(self.next_check)
     }
 }
