@@ -10,6 +10,7 @@ mod cargo;
 mod install;
 mod process;
 mod release;
+mod scoreboard;
 
 use clap::Parser;
 
@@ -19,10 +20,13 @@ use clap::Parser;
 enum Task {
     /// Install and use Weft from outside the checkout, as a new user would.
     Release(release::Args),
+    /// Measure Weft beside UCX, libfabric and the limits of this host.
+    Scoreboard(scoreboard::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Release(args) => release::run(args),
+        Task::Scoreboard(args) => scoreboard::run(args),
     }
 }
