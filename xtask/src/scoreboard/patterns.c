@@ -245,7 +245,10 @@ static void run(const char *test) {
         report(test, kind, measure_size(ring) * 1e9, "ns");
     } else {
         require(!strcmp(test, "matching"), "unknown pattern");
-        for (int variant = 0; variant < 4; variant++)
+        // On UCX, MPICH 5.0.2 never completes the any-source receives of the last variant.
+        const char *netmod = getenv("MPIR_CVAR_CH4_NETMOD");
+        int variants = netmod && !strcmp(netmod, "ucx") ? 3 : 4;
+        for (int variant = 0; variant < variants; variant++)
             for (size = 8, depth = 16; depth <= 65536; depth *= 16) matching(variant < 2, variant % 2);
     }
 }
