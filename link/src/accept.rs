@@ -75,6 +75,11 @@ impl Door {
             spare: Some(spare().map_err(|errno| Error::os("reserving a descriptor", errno))?),
         })
     }
+
+    #[cfg(test)]
+    pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        self.listeners.values().map(|listener| &listener.socket)
+    }
 }
 
 fn spare() -> rustix::io::Result<PrivateFd> {

@@ -17,7 +17,7 @@ use crate::{
     DialId, Event, LinkId, Links, Name,
     links::{SocketId, Timer},
     name::resolve,
-    socket::{Place, silence_limit},
+    socket::Place,
     stream::End,
     wire::Refusal,
 };
@@ -30,7 +30,7 @@ const MAX_BACKOFF: Duration = Duration::from_millis(128);
 const EXIT_GRACE: Duration = Duration::from_millis(600);
 /// How often a first dial lets a place hang up on it.
 const MAX_HANG_UPS: u32 = 12;
-/// A timer this late means that our own process did not run.
+/// A timer or an answer this late means that a process did not run.
 const ABSENCE: Duration = Duration::from_millis(200);
 
 /// What a dial is for.
@@ -66,6 +66,8 @@ pub(crate) struct Dial {
 struct Target {
     place: Place,
     state: State,
+    /// When the latest attempt began.
+    started: Instant,
     tries: u32,
     hang_ups: u32,
     failure: Option<Failure>,
@@ -156,8 +158,14 @@ impl Dial {
     fn extend(&mut self, places: impl IntoIterator<Item = Place>, mut at: Instant) {
         for place in places {
             if self.targets.iter().all(|target| target.place != place) {
-                let state = State::Due(at);
-                self.targets.push(Target { place, state, tries: 0, hang_ups: 0, failure: None });
+                self.targets.push(Target {
+                    place,
+                    state: State::Due(at),
+                    started: at,
+                    tries: 0,
+                    hang_ups: 0,
+                    failure: None,
+                });
                 at += STAGGER;
             }
         }
@@ -346,7 +354,7 @@ impl Links {
             let target = &mut dial.targets[index];
             if dial.proved.is_none() && matches!(target.state, State::Due(at) if at <= self.now) {
                 match self.start_attempt(goal, &target.place) {
-                    Ok(id) => target.state = State::Trying(id),
+                    Ok(id) => (target.state, target.started) = (State::Trying(id), self.now),
                     Err(errno) => {
                         dial.note(index, Failure::Os(errno), self.options.wire_version, self.now)?;
                     }
@@ -376,7 +384,7 @@ impl Links {
         }
         if !waiting {
             let timeout = self.options.peer_timeout;
-            let patience = if dial.seems_exited() { EXIT_GRACE } else { silence_limit(timeout) };
+            let patience = if dial.seems_exited() { EXIT_GRACE } else { timeout / 16 * 15 };
             let end = dial.since + patience;
             if self.now >= end || !(hopeful || dial.seems_exited()) {
                 return Err(dial.error(timeout));
@@ -387,11 +395,16 @@ impl Links {
     }
 
     pub(crate) fn attempt_failed(&mut self, id: SocketId, goal: Goal, failure: Failure) {
-        self.remove_connection(id);
+        let connected = self.remove_connection(id).is_some_and(|stream| stream.connected);
         let Some(dial) = self.dials.get_mut(&goal) else { return };
-        dial.proved.take_if(|proved| *proved == id);
         let index = dial.targets.iter().position(|target| target.state == State::Trying(id));
         let index = index.expect("every attempt has a target");
+        let waited = self.now.saturating_duration_since(dial.targets[index].started);
+        if connected && failure == Failure::HungUp && waited > ABSENCE && dial.waits_for(index) {
+            // Its host kept the connection all that time, so none of it was silence.
+            dial.since = (dial.since + waited).min(self.now);
+        }
+        dial.proved.take_if(|proved| *proved == id);
         match dial.note(index, failure, self.options.wire_version, self.now) {
             Ok(()) => self.drive(goal),
             Err(error) => self.give_up(goal, error),

@@ -12,6 +12,8 @@ mod address;
 mod dial;
 mod event;
 mod fork;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handshake;
 mod host;
 mod link;
@@ -21,6 +23,8 @@ mod options;
 mod proof;
 mod socket;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod timers;
 mod wire;
 

@@ -7,6 +7,7 @@ use std::{
     collections::VecDeque,
     mem,
     net::{IpAddr, Ipv4Addr},
+    time::Duration,
 };
 
 use rustix::io::Errno;
@@ -25,6 +26,8 @@ use crate::{
 /// The most unacknowledged bytes over TCP, unless they are one message. They fit the receive buffer
 /// of a stopped peer, whose closed window our kernel would take for a vanished host.
 const WINDOW: usize = 16 << 10;
+/// How often the kernel is asked whether a write has been acknowledged.
+const RECHECK: Duration = Duration::from_millis(250);
 
 /// The links with one endpoint.
 pub(crate) struct Peer {
@@ -179,24 +182,34 @@ impl Links {
         } else {
             tracing::info!(peer = %link.endpoint, "the control connection was restored");
         }
+        // Descriptors may have been queued before the reach was known.
+        let stranded = link.reach == Some(Reach::Network)
+            && link.outbox.frames.iter().any(|frame| !frame.descriptors.is_empty());
+        if stranded {
+            link.outbox.frames.clear();
+        }
         let consistent = link.outbox.acknowledge(theirs.received);
         (link.outbox.written, link.outbox.written_bytes) = (0, 0);
         if let Some(old) = link.carrier.replace(connection) {
             self.remove_connection(old);
         }
-        if consistent { self.pump(id) } else { self.malformed(id) }
+        if !consistent {
+            self.malformed(id);
+        } else if stranded {
+            self.fail_link(id, unsendable());
+        } else {
+            self.pump(id);
+        }
     }
 
     pub(crate) fn send_message(&mut self, id: LinkId, blob: Blob) {
         let Some(link) = self.links.get_mut(&id).filter(|link| !link.closing) else { return };
-        let (len, count) = (blob.bytes.len(), blob.descriptors.len());
-        let max_count = if link.reach == Some(Reach::Network) { 0 } else { MAX_DESCRIPTORS };
-        if len > MAX_MESSAGE || count > max_count {
-            let message = format!(
-                "a control message has {len} bytes and {count} descriptors, \
-                 and the limits to this peer are {MAX_MESSAGE} and {max_count}"
-            );
-            return self.fail_link(id, Error::new(ErrorKind::Invalid, message));
+        let count = blob.descriptors.len();
+        if blob.bytes.len() > MAX_MESSAGE
+            || count > MAX_DESCRIPTORS
+            || count > 0 && link.reach == Some(Reach::Network)
+        {
+            return self.fail_link(id, unsendable());
         }
         let bytes = Frame::Message { descriptors: count as u8, bytes: &blob.bytes }.encode();
         link.outbox.frames.push_back(Blob { bytes, descriptors: blob.descriptors });
@@ -226,9 +239,9 @@ impl Links {
     pub(crate) fn check_silence(&mut self, carrier: SocketId) {
         let Some(silence) = self.connections[&carrier].stream.socket.silence() else { return };
         // Keepalives come no more often than once a second.
-        let limit = silence_limit(self.options.peer_timeout).max(std::time::Duration::from_secs(2));
+        let limit = silence_limit(self.options.peer_timeout).max(Duration::from_secs(2));
         if silence < limit {
-            self.timers.set(Timer::Silence(carrier), self.now + (limit - silence));
+            self.timers.set(Timer::Silence(carrier), self.now + (limit - silence).min(RECHECK));
         } else {
             self.ended(carrier, End::Failed(Errno::TIMEDOUT));
         }
@@ -357,6 +370,14 @@ fn route(ours: &Address, theirs: &Greeting, socket: &Socket) -> Route {
         local: ips(socket.local_address().map(|local| local.ip().to_canonical()), ours),
         remote: ips(socket.peer_ip(), &theirs.address),
     }
+}
+
+fn unsendable() -> Error {
+    let message = format!(
+        "a control message is past the limits: {MAX_MESSAGE} bytes, and {MAX_DESCRIPTORS} \
+         descriptors to the same user on the same host, none to anyone else"
+    );
+    Error::new(ErrorKind::Invalid, message)
 }
 
 fn closed_by_peer(reason: &[u8]) -> Error {
