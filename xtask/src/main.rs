@@ -11,6 +11,7 @@ mod install;
 mod process;
 mod release;
 mod scoreboard;
+mod verbs;
 
 use clap::Parser;
 
@@ -22,11 +23,14 @@ enum Task {
     Release(release::Args),
     /// Measure Weft beside UCX, libfabric and the limits of this host.
     Scoreboard(scoreboard::Args),
+    /// Test the verbs provider, and the library over it, in a Soft-RoCE guest.
+    Verbs(verbs::Args),
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Release(args) => release::run(args),
         Task::Scoreboard(args) => scoreboard::run(args),
+        Task::Verbs(args) => verbs::run(args),
     }
 }
