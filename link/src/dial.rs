@@ -136,12 +136,14 @@ impl Target {
     fn describe(&self) -> String {
         let what = match self.failure {
             Some(Failure::Os(Errno::CONNREFUSED | Errno::NOENT)) => "nothing listens there",
+            Some(Failure::Busy | Failure::Os(Errno::TIMEDOUT)) | None => {
+                "no answer within FABRIC_PEER_TIMEOUT"
+            }
             Some(Failure::Os(errno)) => &io::Error::from(errno).to_string(),
             Some(Failure::HungUp) => "it hangs up",
             Some(Failure::NotWeft) => "something other than Weft answers",
             Some(Failure::Refused(Refusal::Stranger, _)) => "another endpoint answers",
             Some(Failure::Impostor | Failure::Refused(..)) => "what answers has another secret",
-            Some(Failure::Busy) | None => "no answer within FABRIC_PEER_TIMEOUT",
         };
         format!("{}: {what}", self.place)
     }

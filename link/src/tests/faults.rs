@@ -137,8 +137,11 @@ fn a_vanished_host_is_noticed_whether_the_link_is_idle_or_not() {
         let (mut a, mut b) = (End::far(impatient()), End::far(impatient()));
         connect(&mut a, &mut b);
         for connection in b.links.connections.values() {
-            black_hole(&connection.stream.socket);
-            rustix::net::sockopt::set_socket_keepalive(&connection.stream.socket, false).unwrap();
+            let socket = &connection.stream.socket;
+            black_hole(socket);
+            // Its kernel must not give up first, and then answer with a reset.
+            rustix::net::sockopt::set_socket_keepalive(socket, false).unwrap();
+            rustix::net::sockopt::set_tcp_user_timeout(socket, 0).unwrap();
         }
         if busy {
             a.send(a.link(), b"anyone?");
