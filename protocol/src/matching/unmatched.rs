@@ -1,0 +1,145 @@
+//! Messages that wait for their receives.
+
+use slab::Slab;
+
+use super::index::{Index, Shape};
+use crate::{PeerId, Selector, Tag};
+
+/// The most shapes of selector that are indexed at once. The least recently used gives way.
+const INDEXES: usize = 4;
+/// So few messages are cheaper to walk than to hash.
+const SHORT: usize = 8;
+const END: u32 = u32::MAX;
+
+struct Node<T> {
+    peer: PeerId,
+    tag: Tag,
+    age: u64,
+    older: u32,
+    newer: u32,
+    value: T,
+}
+
+/// A list in order of arrival, indexed on demand for each shape of selector that searches it.
+pub(crate) struct Unmatched<T> {
+    nodes: Slab<Node<T>>,
+    oldest: u32,
+    newest: u32,
+    arrivals: u64,
+    /// Most recently used first, each with the age below which it covers every message.
+    indexes: Vec<(Index, u64)>,
+}
+
+impl<T> Default for Unmatched<T> {
+    fn default() -> Self {
+        Self { nodes: Slab::new(), oldest: END, newest: END, arrivals: 0, indexes: Vec::new() }
+    }
+}
+
+impl<T> Unmatched<T> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// How many messages it has room for.
+    pub fn capacity(&self) -> usize {
+        self.nodes.capacity()
+    }
+
+    /// Adds a message, and returns its place.
+    pub fn push(&mut self, peer: PeerId, tag: Tag, value: T) -> u32 {
+        let node = Node { peer, tag, age: self.arrivals, older: self.newest, newer: END, value };
+        let place = self.nodes.insert(node) as u32;
+        self.arrivals += 1;
+        match self.nodes.get_mut(self.newest as usize) {
+            Some(newest) => newest.newer = place,
+            None => self.oldest = place,
+        }
+        self.newest = place;
+        place
+    }
+
+    pub fn get(&self, place: u32) -> &T {
+        &self.nodes[place as usize].value
+    }
+
+    pub fn get_mut(&mut self, place: u32) -> &mut T {
+        &mut self.nodes[place as usize].value
+    }
+
+    /// The place of the oldest message that `selector` accepts.
+    #[inline]
+    pub fn find(&mut self, selector: &Selector) -> Option<u32> {
+        let oldest = self.nodes.get(self.oldest as usize)?;
+        if selector.matches(oldest.peer, oldest.tag) {
+            Some(self.oldest)
+        } else {
+            self.search(selector)
+        }
+    }
+
+    fn search(&mut self, selector: &Selector) -> Option<u32> {
+        if self.len() <= SHORT {
+            let mut all = self.walk(self.oldest);
+            return all
+                .find(|(_, node)| selector.matches(node.peer, node.tag))
+                .map(|(place, _)| place);
+        }
+        let shape = Shape::of(selector);
+        match self.indexes.iter().position(|(index, _)| index.shape == shape) {
+            Some(0) => {}
+            Some(at) => self.indexes[..=at].rotate_right(1),
+            None => {
+                self.indexes.truncate(INDEXES - 1);
+                self.indexes.insert(0, (Index::new(shape), 0));
+            }
+        }
+        let (index, covered) = &mut self.indexes[0];
+        if *covered < self.arrivals {
+            let (mut next, mut before) = (END, self.newest);
+            while let Some(node) =
+                self.nodes.get(before as usize).filter(|node| node.age >= *covered)
+            {
+                (next, before) = (before, node.older);
+            }
+            while let Some(node) = self.nodes.get(next as usize) {
+                if node.tag.space == shape.space {
+                    index.push(shape.key(Some(node.peer), node.tag.bits), (node.age, next));
+                }
+                next = node.newer;
+            }
+            *covered = self.arrivals;
+        }
+        index.first(shape.key(selector.source, selector.bits)).map(|(_, place)| place)
+    }
+
+    pub fn remove(&mut self, place: u32) -> T {
+        let node = self.nodes.remove(place as usize);
+        match self.nodes.get_mut(node.older as usize) {
+            Some(older) => older.newer = node.newer,
+            None => self.oldest = node.newer,
+        }
+        match self.nodes.get_mut(node.newer as usize) {
+            Some(newer) => newer.older = node.older,
+            None => self.newest = node.older,
+        }
+        for (index, covered) in &mut self.indexes {
+            if node.age < *covered && node.tag.space == index.shape.space {
+                index.remove(index.shape.key(Some(node.peer), node.tag.bits), (node.age, place));
+            }
+        }
+        node.value
+    }
+
+    /// The messages of `peer` with their places, oldest first.
+    pub fn sent_by(&self, peer: PeerId) -> impl Iterator<Item = (u32, &T)> {
+        let all = self.walk(self.oldest);
+        all.filter(move |(_, node)| node.peer == peer).map(|(place, node)| (place, &node.value))
+    }
+
+    fn walk(&self, from: u32) -> impl Iterator<Item = (u32, &Node<T>)> {
+        let at = |place: u32| Some((place, self.nodes.get(place as usize)?));
+        std::iter::successors(at(from), move |(_, node)| at(node.newer))
+    }
+}

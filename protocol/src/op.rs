@@ -1,0 +1,358 @@
+//! Operations: what they own, and how each completes exactly once.
+
+use std::{
+    collections::VecDeque,
+    ops::{Index, IndexMut},
+};
+
+use slab::Slab;
+use weft_core::{Error, Memory, Result};
+
+use crate::{Engine, Envelope, Selector, Space, registration::Lease, remote::Request};
+
+/// A posted operation. Ids are never reused within an endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct OpId {
+    pub(crate) serial: u64,
+    pub(crate) slot: u32,
+}
+
+/// The end of a posted operation.
+#[derive(Debug)]
+pub struct Completion {
+    /// The operation.
+    pub op: OpId,
+    /// The number that it was posted with.
+    pub context: u64,
+    /// The memory that it owned. A receive filled the first `envelope.len` bytes, or all that fit.
+    pub memory: Memory,
+    /// Its peer, and for a message its tag and length.
+    pub envelope: Envelope,
+    /// Whether it worked.
+    pub result: Result<()>,
+}
+
+/// The answer to a cancel. The operation completes once in every case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cancel {
+    /// It had no effect, and completes with [`Cancelled`](weft_core::ErrorKind::Cancelled).
+    Cancelled,
+    /// It completes as it would have.
+    TooLate,
+    /// The receiver knows of the message and has been asked. The completion gives its answer.
+    Asked,
+}
+
+/// How an operation is posted. A plain `u64` is a context, for a completion in the queue.
+#[derive(Clone, Copy)]
+pub struct Ticket {
+    context: u64,
+    taker: Taker,
+    borrowed: bool,
+}
+
+impl Ticket {
+    /// For a blocking call: the completion is for [`Engine::take`], and the memory may be borrowed.
+    pub const BLOCKING: Self = Self { context: 0, taker: Taker::Direct, borrowed: true };
+    /// For the engine's own operations, whose completions it takes by id.
+    pub(crate) const KEPT: Self = Self { context: 0, taker: Taker::Direct, borrowed: false };
+    /// For the engine's own operations, whose completions it ignores.
+    pub(crate) const IGNORED: Self = Self { context: 0, taker: Taker::Nobody, borrowed: false };
+}
+
+impl From<u64> for Ticket {
+    #[inline]
+    fn from(context: u64) -> Self {
+        Self { context, taker: Taker::Queue, borrowed: false }
+    }
+}
+
+pub(crate) enum State {
+    /// A receive in the matcher.
+    Posted(Selector),
+    /// A send that waits for credit. Once `offered`, the receiver knows it by its id.
+    Held {
+        space: Space,
+        offered: bool,
+    },
+    /// A send that waits for the receiver's word.
+    Announced,
+    /// Bytes are arriving.
+    Receiving(Receiving),
+    /// A channel's receive, whose length comes with its first bytes.
+    Ready,
+    /// A remote read, write or atomic.
+    Remote(Box<Request>),
+    /// Kept in some list that will finish it.
+    Waiting,
+    /// Finished, but its memory is still pinned.
+    Ending,
+    Done,
+}
+
+pub(crate) struct Receiving {
+    pub want: usize,
+    pub moved: usize,
+    /// The send whose buffer is being read, and must be released at the end.
+    pub release: Option<OpId>,
+}
+
+/// Who takes the completion.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Taker {
+    /// It joins the endpoint's queue.
+    Queue,
+    /// It stays in its slot until it is asked for by id.
+    Direct,
+    /// It is dropped.
+    Nobody,
+}
+
+pub(crate) struct Op {
+    pub serial: u64,
+    pub context: u64,
+    pub memory: Memory,
+    pub envelope: Envelope,
+    pub state: State,
+    pub error: Option<Error>,
+    /// Nonzero if flushes that are posted after this serial wait for it.
+    pub rank: u64,
+    pub rare: Option<Box<Rare>>,
+    /// How many queued frames, jobs and provider operations use its memory.
+    pub pins: u32,
+    pub taker: Taker,
+    /// The memory is a blocking call's, so no peer may write it without a local fence.
+    pub borrowed: bool,
+    /// The peer has a key to write the memory.
+    pub exposed: bool,
+    /// A receive that allocates its memory when the length is known.
+    pub allocates: bool,
+}
+
+/// What few operations need, kept out of line.
+#[derive(Default)]
+pub(crate) struct Rare {
+    /// Registrations of its memory, each with its rail.
+    pub leases: Vec<(usize, Lease)>,
+    /// The receive that this one fills, having begun while the message was unmatched.
+    pub forward: Option<OpId>,
+}
+
+impl Op {
+    pub fn is_over(&self) -> bool {
+        matches!(self.state, State::Ending | State::Done)
+    }
+
+    /// Its newest registration on `rail`.
+    pub fn lease(&self, rail: usize) -> Option<&Lease> {
+        let (_, lease) = self.rare.as_ref()?.leases.iter().rfind(|(on, _)| *on == rail)?;
+        lease.region().is_live().then_some(lease)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Ops {
+    slab: Slab<Op>,
+    /// May also hold operations that were since taken by id.
+    ready: VecDeque<OpId>,
+    serials: u64,
+}
+
+impl Ops {
+    #[inline(always)]
+    pub fn insert(
+        &mut self,
+        ticket: Ticket,
+        memory: Memory,
+        envelope: Envelope,
+        state: State,
+    ) -> OpId {
+        let serial = self.next_serial();
+        let slot = self.slab.insert(Op {
+            serial,
+            context: ticket.context,
+            memory,
+            envelope,
+            state,
+            error: None,
+            rank: 0,
+            rare: None,
+            pins: 0,
+            taker: ticket.taker,
+            borrowed: ticket.borrowed,
+            exposed: false,
+            allocates: false,
+        });
+        OpId { serial, slot: slot as u32 }
+    }
+
+    /// A number above that of every operation so far, and below that of every later one.
+    #[inline]
+    pub fn next_serial(&mut self) -> u64 {
+        self.serials += 1;
+        self.serials
+    }
+
+    #[inline]
+    pub fn get(&self, id: OpId) -> Option<&Op> {
+        self.slab.get(id.slot as usize).filter(|op| op.serial == id.serial)
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
+        self.slab.get_mut(id.slot as usize).filter(|op| op.serial == id.serial)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (OpId, &Op)> {
+        self.slab.iter().map(|(slot, op)| (OpId { serial: op.serial, slot: slot as u32 }, op))
+    }
+
+    pub fn len(&self) -> usize {
+        self.slab.len()
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, id: OpId) -> Completion {
+        let Op { context, memory, envelope, error, state, rare, .. } =
+            self.slab.remove(id.slot as usize);
+        // A completed operation has neither, and this spares the hot path their destructors.
+        debug_assert!(matches!(state, State::Done) && rare.is_none());
+        std::mem::forget((state, rare));
+        Completion { op: id, context, memory, envelope, result: error.map_or(Ok(()), Err) }
+    }
+
+    /// Gives back the memory of a burst that is over.
+    pub fn trim(&mut self) {
+        if self.slab.is_empty() && self.slab.capacity() > 1 << 17 {
+            (self.slab, self.ready) = Default::default();
+        }
+    }
+}
+
+impl Index<OpId> for Ops {
+    type Output = Op;
+
+    #[inline]
+    fn index(&self, id: OpId) -> &Op {
+        debug_assert!(self.get(id).is_some());
+        &self.slab[id.slot as usize]
+    }
+}
+
+impl IndexMut<OpId> for Ops {
+    #[inline]
+    fn index_mut(&mut self, id: OpId) -> &mut Op {
+        debug_assert!(self.get(id).is_some());
+        &mut self.slab[id.slot as usize]
+    }
+}
+
+impl Engine {
+    /// The next completion in the queue.
+    #[inline(always)]
+    pub fn completion(&mut self) -> Option<Completion> {
+        self.has_completion().then(|| self.ops.ready.pop_front())?.map(|id| self.ops.remove(id))
+    }
+
+    /// Whether [`completion`](Self::completion) would return one.
+    #[inline(always)]
+    pub fn has_completion(&mut self) -> bool {
+        while let Some(&id) = self.ops.ready.front() {
+            if self.ops.get(id).is_some() {
+                return true;
+            }
+            self.ops.ready.pop_front();
+        }
+        false
+    }
+
+    /// Keeps `op` out of the queue, for [`take`](Self::take). False if it was already taken.
+    #[inline]
+    pub fn reserve(&mut self, op: OpId) -> bool {
+        self.ops.get_mut(op).map(|op| op.taker = Taker::Direct).is_some()
+    }
+
+    /// Whether `op` has completed and has not been taken.
+    #[inline]
+    pub fn is_done(&self, op: OpId) -> bool {
+        self.ops.get(op).is_some_and(|op| matches!(op.state, State::Done))
+    }
+
+    /// The completion of `op`, if it has completed.
+    #[inline]
+    pub fn take(&mut self, op: OpId) -> Option<Completion> {
+        let completion = self.is_done(op).then(|| self.ops.remove(op))?;
+        let Ops { slab, ready, .. } = &mut self.ops;
+        if ready.len() > 2 * slab.len() + 64 {
+            ready.retain(|id| slab.get(id.slot as usize).is_some_and(|op| op.serial == id.serial));
+        }
+        Some(completion)
+    }
+
+    /// Posts an operation that has already failed.
+    #[cold]
+    pub(crate) fn refuse(
+        &mut self,
+        ticket: Ticket,
+        memory: Memory,
+        envelope: Envelope,
+        error: Error,
+    ) -> OpId {
+        let id = self.ops.insert(ticket, memory, envelope, State::Waiting);
+        self.fail(id, error);
+        id
+    }
+
+    /// Ends `id` with `error`, unless it already has one.
+    #[cold]
+    pub(crate) fn fail(&mut self, id: OpId, error: Error) {
+        self.ops[id].error.get_or_insert(error);
+        self.finish(id);
+    }
+
+    /// Ends `id`. It completes once nothing pins it.
+    #[inline(always)]
+    pub(crate) fn finish(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        if op.pins > 0 {
+            op.state = State::Ending;
+        } else if op.rank != 0 || op.rare.is_some() || op.taker == Taker::Nobody {
+            self.complete_entangled(id);
+        } else {
+            op.state = State::Done;
+            if op.taker == Taker::Queue {
+                self.ops.ready.push_back(id);
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn complete_entangled(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        op.state = State::Done;
+        let (peer, rank) = (op.envelope.peer, std::mem::take(&mut op.rank));
+        // The registrations end here, before the memory is handed back.
+        let forward = op.rare.take().and_then(|rare| rare.forward);
+        match op.taker {
+            Taker::Queue => self.ops.ready.push_back(id),
+            Taker::Direct => {}
+            Taker::Nobody => {
+                let done = self.ops.remove(id);
+                if let Some(receive) = forward {
+                    self.forward(done, receive);
+                }
+            }
+        }
+        if rank != 0 {
+            self.settle_rank(peer, rank);
+        }
+    }
+
+    pub(crate) fn unpin(&mut self, id: OpId) {
+        let op = &mut self.ops[id];
+        op.pins -= 1;
+        if op.pins == 0 && matches!(op.state, State::Ending) {
+            self.finish(id);
+        }
+    }
+}

@@ -1,0 +1,444 @@
+//! A peer's life: how it is added, how it leaves, and what becomes of its operations.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    time::{Duration, Instant},
+};
+
+use slab::Slab;
+use weft_core::{Error, ErrorKind, Memory, Result};
+
+use crate::{
+    Engine, Envelope, OpId, Output, PeerId, Ticket,
+    channel::Channels,
+    credit::{Account, Purse},
+    earliest,
+    flush::Flushes,
+    inbox::Inbox,
+    meeting::{Meeting, Path},
+    op::State,
+    outbox::Outbox,
+    remote::Traffic,
+    seek::{Held, Seeker},
+    transfer::Job,
+    wire::Control,
+};
+
+/// So many peers that have left are remembered, for errors and for events that nobody reads.
+const REMEMBERED: usize = 1024;
+
+/// A change in who is connected.
+#[derive(Clone, Debug)]
+pub enum PeerEvent {
+    /// Messages can flow to and from this peer, whichever side dialled.
+    Joined(PeerId),
+    /// A peer that had joined is gone, for this reason. Its id is never valid again.
+    Left(PeerId, Error),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// Known, and not yet dialled.
+    Dormant,
+    Meeting,
+    Joined,
+    /// Takes no new operations, and is dropped once `owed` frames have arrived or time is up.
+    Leaving {
+        owed: u64,
+        by: Instant,
+    },
+}
+
+pub(crate) struct Peer {
+    pub id: PeerId,
+    pub stage: Stage,
+    pub path: Option<Path>,
+    /// The rail of the latest path, whose policies apply.
+    pub rail: usize,
+    /// The largest packet, or 0 while frames cannot flow.
+    pub packet: usize,
+    /// The largest packet that a message may take with no further thought, or 0.
+    pub quick: usize,
+    /// The largest eager message that the peer takes.
+    pub eager_limit: usize,
+    pub outbox: Outbox,
+    pub inbox: Inbox,
+    pub purse: Purse,
+    pub account: Account,
+    pub held: Held,
+    pub seeker: Seeker,
+    /// Its stored announcements by send, each with its place and the time that it came.
+    pub announced: BTreeMap<OpId, (u32, Instant)>,
+    pub jobs: VecDeque<Job>,
+    pub flushes: Flushes,
+    pub remote: Traffic,
+    pub channels: Channels,
+    pub meeting: Meeting,
+    /// Operations that complete when it joins.
+    pub connects: Vec<OpId>,
+    /// This side asked for the connection.
+    dialled: bool,
+    /// It has used a provider on which closing does not stop its writes.
+    pub unfenced: bool,
+    /// A `try_send` was refused for lack of room.
+    pub wants_room: bool,
+    pub busy: bool,
+    pub watched: bool,
+}
+
+impl Peer {
+    pub fn has_joined(&self) -> bool {
+        matches!(self.stage, Stage::Joined | Stage::Leaving { .. })
+    }
+}
+
+struct Departed {
+    id: PeerId,
+    error: Error,
+    /// It had received everything.
+    delivered: bool,
+}
+
+/// What outlasts each peer.
+pub(crate) struct Roster {
+    generation: u32,
+    /// Each with whether it is the joining of a peer that this side did not dial.
+    events: VecDeque<(PeerEvent, bool)>,
+    departed: VecDeque<Departed>,
+    /// Operations and windows whose memory a lost peer may still write.
+    quarantine: BTreeMap<PeerId, (Vec<OpId>, Vec<u64>)>,
+}
+
+impl Roster {
+    pub fn new(generation: u32) -> Self {
+        Self {
+            generation,
+            events: VecDeque::new(),
+            departed: VecDeque::new(),
+            quarantine: BTreeMap::new(),
+        }
+    }
+
+    pub fn enrol(&mut self, peers: &mut Slab<Box<Peer>>) -> PeerId {
+        self.generation = self.generation.wrapping_add(1);
+        let id = PeerId::new(peers.vacant_key(), self.generation);
+        peers.insert(Box::new(Peer {
+            id,
+            stage: Stage::Dormant,
+            path: None,
+            rail: 0,
+            packet: 0,
+            quick: 0,
+            eager_limit: 0,
+            outbox: Outbox::default(),
+            inbox: Inbox::default(),
+            purse: Purse::default(),
+            account: Account::default(),
+            held: Held::default(),
+            seeker: Seeker::default(),
+            announced: BTreeMap::new(),
+            jobs: VecDeque::new(),
+            flushes: Flushes::default(),
+            remote: Traffic::default(),
+            channels: Channels::default(),
+            meeting: Meeting::default(),
+            connects: Vec::new(),
+            dialled: false,
+            unfenced: false,
+            wants_room: false,
+            busy: false,
+            watched: false,
+        }));
+        id
+    }
+
+    /// Whether `id` has left, having received everything.
+    pub fn left_satisfied(&self, id: PeerId) -> bool {
+        self.departed.iter().any(|departed| departed.id == id && departed.delivered)
+    }
+
+    /// Forgets peers that came and went long ago without either event being read.
+    fn forget_unread(&mut self, alive: usize) {
+        if self.events.len() < alive + 4 * REMEMBERED {
+            return;
+        }
+        let (mut unread, mut both) = (BTreeSet::new(), BTreeSet::new());
+        for (event, _) in self.events.iter().take(self.events.len() - 2 * REMEMBERED) {
+            match event {
+                PeerEvent::Joined(id) => unread.insert(*id),
+                PeerEvent::Left(id, _) => unread.contains(id) && both.insert(*id),
+            };
+        }
+        self.events
+            .retain(|(PeerEvent::Joined(id) | PeerEvent::Left(id, _), _)| !both.contains(id));
+    }
+}
+
+impl Engine {
+    /// The endpoint itself, as a peer.
+    pub fn id(&self) -> PeerId {
+        self.own
+    }
+
+    /// A new peer, for which [`Output::Dial`] follows on first use.
+    pub fn add_peer(&mut self) -> PeerId {
+        self.roster.enrol(&mut self.peers)
+    }
+
+    /// The next change in who is connected.
+    pub fn event(&mut self) -> Option<PeerEvent> {
+        self.roster.events.pop_front().map(|(event, _)| event)
+    }
+
+    /// Takes the next [`PeerEvent::Joined`] of a peer that this side did not dial, and leaves all others.
+    pub fn accepted(&mut self) -> Option<PeerId> {
+        let at = self.roster.events.iter().position(|(_, accepted)| *accepted)?;
+        self.roster.events.remove(at).map(|(PeerEvent::Joined(id) | PeerEvent::Left(id, _), _)| id)
+    }
+
+    #[inline]
+    pub(crate) fn index_of(&self, id: PeerId) -> Option<usize> {
+        self.peers.get(id.index()).filter(|peer| peer.id == id).map(|_| id.index())
+    }
+
+    /// The index of a peer that takes new operations, dialling it if this is its first.
+    #[inline]
+    pub(crate) fn admit(&mut self, id: PeerId) -> Result<usize> {
+        match self.peers.get(id.index()) {
+            Some(peer) if peer.id == id && matches!(peer.stage, Stage::Joined) => Ok(id.index()),
+            _ => self.admit_stranger(id),
+        }
+    }
+
+    #[cold]
+    fn admit_stranger(&mut self, id: PeerId) -> Result<usize> {
+        self.check_peer(id)?;
+        let p = id.index();
+        if self.peers[p].stage == Stage::Dormant {
+            if id == self.own {
+                self.meet_self()?;
+            } else {
+                (self.peers[p].stage, self.peers[p].dialled) = (Stage::Meeting, true);
+                self.outputs.push_back(Output::Dial(id));
+            }
+        }
+        Ok(p)
+    }
+
+    /// Says why `id` takes no operations, if it does not.
+    pub fn check_peer(&self, id: PeerId) -> Result<()> {
+        let lost = |why| Err(Error::new(ErrorKind::PeerLost, format!("{id} {why}")));
+        match self.index_of(id).map(|p| self.peers[p].stage) {
+            Some(Stage::Leaving { .. }) => lost("was disconnected; connect again for a new id"),
+            Some(_) => Ok(()),
+            None => match self.roster.departed.iter().rfind(|departed| departed.id == id) {
+                Some(departed) => Err(departed.error.clone()),
+                None => lost("has left, or is not a peer of this endpoint"),
+            },
+        }
+    }
+
+    /// Posts an operation that waits for [`resolve_connect`](Self::resolve_connect).
+    pub fn post_connect(&mut self, ticket: Ticket) -> OpId {
+        self.ops.insert(ticket, Memory::Empty, Envelope::blank(self.own), State::Waiting)
+    }
+
+    /// Makes `op` complete when `peer` has joined, or with the error.
+    pub fn resolve_connect(&mut self, op: OpId, peer: Result<PeerId>) {
+        if self.ops.get(op).is_none_or(|op| op.is_over()) {
+            return;
+        }
+        self.ops[op].envelope.peer = *peer.as_ref().unwrap_or(&self.own);
+        match peer.and_then(|id| self.admit(id)) {
+            Ok(p) if self.peers[p].has_joined() => self.finish(op),
+            Ok(p) => {
+                self.peers[p].dialled = true;
+                self.peers[p].connects.push(op);
+            }
+            Err(error) => self.fail(op, error),
+        }
+    }
+
+    /// The first connection to `p` is open.
+    pub(crate) fn join(&mut self, p: usize) {
+        let peer = &mut *self.peers[p];
+        peer.stage = Stage::Joined;
+        if peer.id != self.own {
+            self.roster.events.push_back((PeerEvent::Joined(peer.id), !peer.dialled));
+        }
+        self.news = true;
+        std::mem::take(&mut peer.connects).into_iter().for_each(|op| self.finish(op));
+        self.open_account(p);
+        self.step_channels(p);
+    }
+
+    /// Drops a peer once what has been sent to it has arrived, or after `patience`.
+    /// Its operations that are still pending then fail.
+    pub fn disconnect(&mut self, id: PeerId, patience: Duration) {
+        let Some(p) = self.index_of(id).filter(|_| id != self.own) else { return };
+        let peer = &mut *self.peers[p];
+        let owed = peer.outbox.owed();
+        if peer.stage == Stage::Joined && peer.outbox.acked < owed && !patience.is_zero() {
+            (peer.stage, peer.quick) = (Stage::Leaving { owed, by: self.now + patience }, 0);
+            self.ping(p);
+            self.watch(p);
+        } else if patience.is_zero() || !matches!(peer.stage, Stage::Leaving { .. }) {
+            self.lose(
+                p,
+                &Error::new(ErrorKind::PeerLost, "the connection was closed by `disconnect`"),
+            );
+        }
+    }
+
+    /// The control connection has ended: the peer closed it, exited or vanished, or was never reached.
+    pub fn on_down(&mut self, id: PeerId, error: &Error) {
+        // What it sent before it went is still delivered.
+        let mut fruitless = 0;
+        for _ in 0..1 << 16 {
+            let Some(p) = self.index_of(id) else { return };
+            let peer = &self.peers[p];
+            let Some(rail) = peer.meeting.rail_in_use(peer.path).filter(|_| fruitless < 64) else {
+                break;
+            };
+            let position =
+                |peer: &Peer| (peer.inbox.frames, peer.inbox.sink.as_ref().map(|sink| sink.done));
+            let before = position(peer);
+            self.delivered = false;
+            if !self.drive(rail) {
+                fruitless += 32;
+            } else if self.peers.get(p).is_some_and(|peer| position(peer) == before) {
+                fruitless += 1;
+            } else {
+                fruitless = 0;
+            }
+        }
+        if let Some(p) = self.index_of(id) {
+            self.lose(p, error);
+        }
+    }
+
+    /// A peer that was closed has closed its own end, or exited, and so writes no memory any more.
+    pub fn on_gone(&mut self, id: PeerId) {
+        let (ops, windows) = self.roster.quarantine.remove(&id).unwrap_or_default();
+        ops.into_iter().for_each(|op| self.unpin(op));
+        windows.into_iter().for_each(|key| self.release_window(key, id));
+    }
+
+    /// Whether memory waits for an [`on_gone`](Self::on_gone). Dropping the engine then leaks it.
+    pub fn has_quarantine(&self) -> bool {
+        !self.roster.quarantine.is_empty()
+    }
+
+    /// Ends a peer, and fails every operation that involves it.
+    #[cold]
+    pub(crate) fn lose(&mut self, p: usize, cause: &Error) {
+        self.sever(p);
+        let peer = self.peers.remove(p);
+        let (id, joined) = (peer.id, peer.has_joined());
+        let error = cause.context(if joined {
+            format!("{id} is lost")
+        } else {
+            format!("connecting to {id}")
+        });
+        tracing::debug!(%error, "peer left");
+        self.close_account(&peer);
+        self.forget_incomplete(id, &peer);
+        self.forget_probes(id);
+
+        let involved = self
+            .ops
+            .iter()
+            .filter(|(_, op)| op.envelope.peer == id && !matches!(op.state, State::Done));
+        let mut involved: Vec<OpId> = involved.map(|(op, _)| op).collect();
+        involved.sort_unstable();
+        let mut delivered =
+            peer.outbox.acked >= peer.outbox.owed() && peer.flushes.is_settled() && joined;
+        let mut quarantined = Vec::new();
+        for op in involved {
+            let Some(state) = self.ops.get_mut(op).filter(|op| !matches!(op.state, State::Done))
+            else {
+                continue;
+            };
+            if let State::Posted(selector) = &state.state {
+                self.posted.remove(selector, op);
+            }
+            delivered &= state.rank == 0;
+            // All that pinned it went with the peer.
+            state.pins = u32::from(state.exposed && peer.unfenced);
+            if state.pins > 0 {
+                quarantined.push(op);
+            }
+            self.fail(op, error.clone());
+        }
+        let windows = self.forget_borrower(&peer);
+        if !quarantined.is_empty() || !windows.is_empty() {
+            self.roster.quarantine.insert(id, (quarantined, windows));
+        }
+
+        self.say(id, &Control::Goodbye { frames: peer.inbox.frames }, Vec::new());
+        self.outputs.push_back(Output::Close(id, cause.clone()));
+        if joined && id != self.own {
+            self.roster.events.push_back((PeerEvent::Left(id, error.clone()), false));
+            self.roster.forget_unread(self.peers.len());
+        }
+        if self.roster.departed.len() == REMEMBERED {
+            self.roster.departed.pop_front();
+        }
+        self.roster.departed.push_back(Departed { id, error, delivered });
+        self.news = true;
+    }
+
+    /// Ends every peer at once. Only [`on_gone`](Self::on_gone) and outputs are of use afterwards.
+    pub fn shut_down(&mut self) {
+        let closed = Error::new(ErrorKind::PeerLost, "the endpoint was closed");
+        let all: Vec<usize> = self.peers.iter().map(|(p, _)| p).collect();
+        all.into_iter().rev().for_each(|p| self.lose(p, &closed));
+    }
+
+    /// Runs the timers of `p`, and returns when the next one is due.
+    pub(crate) fn tend(&mut self, p: usize) -> Option<Instant> {
+        let peer = &mut *self.peers[p];
+        let (id, mut next) = (peer.id, None);
+        if let Stage::Leaving { owed, by } = peer.stage {
+            if peer.outbox.acked >= owed || by <= self.now {
+                self.disconnect(id, Duration::ZERO);
+                return None;
+            }
+            next = Some(by);
+        }
+        if peer.inbox.ack_at.take_if(|at| *at <= self.now).is_some() {
+            peer.inbox.ack_due = true;
+            self.stir(p);
+        }
+        next = earliest(earliest(next, self.peers[p].inbox.ack_at), self.absorb_overdue(p));
+        if self.peers[p].account.is_blocked() {
+            self.top_up(p);
+        }
+        if let Some(log) = &mut self.peers[p].outbox.log {
+            next = earliest(next, log.trim(self.now));
+        }
+        next = earliest(next, self.tend_meeting(p));
+        let peer = &self.peers[self.index_of(id)?];
+        if next.is_some() || peer.account.is_blocked() || !peer.announced.is_empty() {
+            self.watch(p);
+        }
+        next
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // Dropping a provider's endpoint ends all local access to the operations' memory.
+        self.rails.iter_mut().for_each(|rail| rail.close());
+        let unfenced = |id| self.index_of(id).is_none_or(|p| self.peers[p].unfenced);
+        let exposed = self.ops.iter().filter(|(_, op)| {
+            op.exposed && !matches!(op.state, State::Done) && unfenced(op.envelope.peer)
+        });
+        let (exposed, windows): (Vec<_>, _) =
+            (exposed.map(|(op, _)| op).collect(), self.windows.lent(unfenced));
+        exposed
+            .into_iter()
+            .for_each(|op| std::mem::forget(std::mem::take(&mut self.ops[op].memory)));
+        self.windows.leak(&windows);
+    }
+}

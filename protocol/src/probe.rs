@@ -1,0 +1,305 @@
+//! Looking at messages without receiving them, and claiming them for later.
+
+use std::{
+    collections::{BTreeSet, VecDeque},
+    fmt,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use bytes::Bytes;
+use weft_core::{Error, ErrorKind, Memory, Result};
+
+use crate::{
+    Engine, Envelope, OpId, PeerId, Selector, Tag, Ticket,
+    op::State,
+    receive::read_only,
+    store::{Payload, Stored},
+};
+
+/// So many selectors of calls that found nothing are pursued at once.
+const INTERESTS: usize = 1024;
+
+/// A message that has been taken out of matching, for one later receive. Dropping it discards the message.
+#[must_use = "dropping a claim discards its message"]
+pub struct Claim {
+    envelope: Envelope,
+    payload: Option<Payload>,
+    bin: Arc<Bin>,
+}
+
+/// Where dropped claims go.
+struct Bin {
+    dropped: Mutex<Vec<Stored>>,
+    wake: Arc<dyn Fn() + Send + Sync>,
+}
+
+impl Claim {
+    /// The message's sender, tag and length.
+    pub fn envelope(&self) -> Envelope {
+        self.envelope
+    }
+
+    fn take(&mut self) -> Option<Stored> {
+        Some(Stored { envelope: self.envelope, payload: self.payload.take()? })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some(stored) = self.take() {
+            self.bin.dropped.lock().unwrap_or_else(PoisonError::into_inner).push(stored);
+            (self.bin.wake)();
+        }
+    }
+}
+
+impl fmt::Debug for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Claim").field(&self.envelope).finish()
+    }
+}
+
+/// A posted probe, or the interest that an immediate call leaves while senders hold messages.
+struct Probe {
+    selector: Selector,
+    serial: u64,
+    op: Option<OpId>,
+    /// The first held message that it accepts.
+    found: Option<(Envelope, Tag, OpId)>,
+}
+
+pub(crate) struct Probes {
+    waiting: VecDeque<Probe>,
+    /// Peers that hold messages for lack of credit.
+    pub holders: BTreeSet<usize>,
+    /// The serial of the latest receive or probe that a pass should serve.
+    pub newest: u64,
+    pub seek_due: bool,
+    bin: Arc<Bin>,
+}
+
+impl Probes {
+    pub fn new(wake: Arc<dyn Fn() + Send + Sync>) -> Self {
+        let bin = Arc::new(Bin { dropped: Mutex::default(), wake });
+        Self { waiting: VecDeque::new(), holders: BTreeSet::new(), newest: 0, seek_due: false, bin }
+    }
+
+    /// Whether new receives and messages are of any concern here.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        !self.waiting.is_empty() || !self.holders.is_empty()
+    }
+
+    pub fn unanswered(&self) -> impl Iterator<Item = (Selector, u64)> {
+        self.waiting
+            .iter()
+            .filter(|probe| probe.found.is_none())
+            .map(|probe| (probe.selector, probe.serial))
+    }
+
+    /// Withdraws a posted probe. False if `op` is none.
+    pub fn remove(&mut self, op: OpId) -> bool {
+        let at = self.waiting.iter().position(|probe| probe.op == Some(op));
+        at.and_then(|at| self.waiting.remove(at)).is_some()
+    }
+}
+
+/// Where the first message that a selector accepts is.
+enum Sighting {
+    Stored(u32),
+    Held(Envelope, Tag, OpId),
+}
+
+impl Engine {
+    fn sight(&mut self, selector: Selector) -> Result<Option<Sighting>> {
+        if let Some(place) = self.unmatched.find(&selector) {
+            return Ok(Some(Sighting::Stored(place)));
+        }
+        selector.source.map(|source| self.admit(source)).transpose()?;
+        let mut interests = self.probes.waiting.iter().filter(|probe| probe.op.is_none());
+        if let Some(probe) = interests.find(|probe| probe.selector == selector) {
+            return Ok(probe
+                .found
+                .map(|(envelope, tag, send)| Sighting::Held(envelope, tag, send)));
+        }
+        if !self.probes.holders.is_empty() {
+            let waiting = &mut self.probes.waiting;
+            if waiting.len() >= INTERESTS {
+                waiting
+                    .iter()
+                    .position(|probe| probe.op.is_none())
+                    .map(|oldest| waiting.remove(oldest));
+            }
+            self.pursue(selector, None);
+        }
+        Ok(None)
+    }
+
+    fn pursue(&mut self, selector: Selector, op: Option<OpId>) {
+        let serial = self.renew();
+        self.probes.waiting.push_back(Probe { selector, serial, op, found: None });
+    }
+
+    /// A serial for a probe, which starts another pass.
+    fn renew(&mut self) -> u64 {
+        (self.probes.newest, self.probes.seek_due) = (self.ops.next_serial(), true);
+        self.probes.newest
+    }
+
+    /// The envelope of the message that a receive with `selector` would get.
+    /// One that its sender still holds shows up on a later call.
+    pub fn try_probe(&mut self, selector: Selector) -> Result<Option<Envelope>> {
+        Ok(self.sight(selector)?.map(|sighting| match sighting {
+            Sighting::Stored(place) => self.unmatched.get_mut(place).envelope,
+            Sighting::Held(envelope, ..) => envelope,
+        }))
+    }
+
+    /// Posts a probe, which completes with the envelope once there is a message.
+    pub fn post_probe(&mut self, selector: Selector, ticket: Ticket) -> OpId {
+        let envelope = Envelope::blank(selector.source.unwrap_or(self.own));
+        let op = self.ops.insert(ticket, Memory::Empty, envelope, State::Waiting);
+        match self.try_probe(selector) {
+            Ok(Some(envelope)) => self.answer(op, envelope),
+            Ok(None) => self.pursue(selector, Some(op)),
+            Err(error) => self.fail(op, error),
+        }
+        op
+    }
+
+    fn answer(&mut self, op: OpId, envelope: Envelope) {
+        self.ops[op].envelope = envelope;
+        self.finish(op);
+    }
+
+    /// Like [`try_probe`](Self::try_probe), and takes the message out of matching.
+    pub fn try_claim(&mut self, selector: Selector) -> Result<Option<Claim>> {
+        let Some(place) = self.fetch(selector)? else { return Ok(None) };
+        let Stored { envelope, payload } = self.unstore(place);
+        Ok(Some(Claim { envelope, payload: Some(payload), bin: self.probes.bin.clone() }))
+    }
+
+    /// The place of the first message that `selector` accepts, which is stored if it was held.
+    fn fetch(&mut self, selector: Selector) -> Result<Option<u32>> {
+        Ok(self.sight(selector)?.map(|sighting| match sighting {
+            Sighting::Stored(place) => place,
+            Sighting::Held(envelope, tag, send) => {
+                let p = envelope.peer.index();
+                self.take_offered(p, send);
+                self.store(p, tag, envelope.len, Payload::Announced { send, source: None })
+            }
+        }))
+    }
+
+    /// The next message that `selector` accepts, if all of it is here. If not, it is sent for.
+    pub fn try_recv_bytes(&mut self, selector: Selector) -> Result<Option<(Envelope, Bytes)>> {
+        let Some(place) = self.fetch(selector)? else { return Ok(None) };
+        let Envelope { peer, len, .. } = self.unmatched.get_mut(place).envelope;
+        self.check_allocation(len)?;
+        self.absorb(peer.index(), place)?;
+        if !self.is_whole(&self.unmatched.get(place).payload) {
+            return Ok(None);
+        }
+        let op = self.post_recv_bytes(selector, Ticket::KEPT);
+        let done = self.take(op).expect("the message was whole");
+        done.result.map(|()| Some((done.envelope, done.memory.into_bytes())))
+    }
+
+    /// Posts the receive for a claimed message.
+    pub fn post_recv_claimed(&mut self, mut claim: Claim, memory: Memory, ticket: Ticket) -> OpId {
+        if !Arc::ptr_eq(&claim.bin, &self.probes.bin) {
+            let error = Error::new(ErrorKind::Invalid, "this claim belongs to another endpoint");
+            return self.refuse(ticket, memory, claim.envelope, error);
+        }
+        if !memory.is_writable() {
+            return self.refuse(ticket, memory, claim.envelope, read_only());
+        }
+        let stored = claim.take().expect("a claim is used once");
+        self.receive_claimed(stored, memory, ticket)
+    }
+
+    fn receive_claimed(&mut self, stored: Stored, memory: Memory, ticket: Ticket) -> OpId {
+        let op = self.ops.insert(ticket, memory, stored.envelope, State::Waiting);
+        self.accept(op, stored.envelope, true);
+        self.hand_over(op, stored);
+        op
+    }
+
+    pub(crate) fn discard_dropped_claims(&mut self) {
+        let dropped = std::mem::take(
+            &mut *self.probes.bin.dropped.lock().unwrap_or_else(PoisonError::into_inner),
+        );
+        for stored in dropped {
+            self.receive_claimed(stored, Memory::Empty, Ticket::IGNORED);
+        }
+        if self.probes.holders.is_empty() {
+            self.probes.waiting.retain(|probe| probe.op.is_some() || probe.found.is_some());
+        }
+    }
+
+    /// A receive has been posted. It comes before any probe, so what those found may be its message.
+    #[cold]
+    pub(crate) fn note_receive(&mut self, selector: &Selector, op: OpId) {
+        (self.probes.newest, self.probes.seek_due) = (op.serial, true);
+        self.forget_sightings(|(envelope, tag, _)| selector.matches(envelope.peer, *tag));
+    }
+
+    /// A held message has been sent, taken or cancelled.
+    pub(crate) fn forget_found(&mut self, peer: PeerId, send: OpId) {
+        self.forget_sightings(|(envelope, _, found)| (envelope.peer, *found) == (peer, send));
+    }
+
+    pub(crate) fn forget_probes(&mut self, peer: PeerId) {
+        self.probes.holders.remove(&peer.index());
+        self.probes.waiting.retain(|probe| probe.selector.source != Some(peer));
+        self.forget_sightings(|(envelope, ..)| envelope.peer == peer);
+    }
+
+    fn forget_sightings(&mut self, stale: impl Fn(&(Envelope, Tag, OpId)) -> bool) {
+        let before = self.probes.waiting.len();
+        self.probes.waiting.retain(|probe| !probe.found.as_ref().is_some_and(&stale));
+        // Whoever still waits for such a message must ask again.
+        self.news |= self.probes.waiting.len() < before;
+    }
+
+    /// Completes the posted probes that accept a message which has just been stored.
+    pub(crate) fn answer_probes(&mut self, envelope: Envelope, tag: Tag) {
+        let mut answered = Vec::new();
+        self.probes.waiting.retain(|probe| {
+            let accepts = probe.selector.matches(envelope.peer, tag);
+            answered.extend(probe.op.filter(|_| accepts));
+            !accepts
+        });
+        answered.into_iter().for_each(|op| self.answer(op, envelope));
+    }
+
+    /// Shows the probes a held message that no receive of this pass took. If a newer receive is
+    /// `contending` for it, they must wait for the pass that settles that.
+    pub(crate) fn offer_to_probes(
+        &mut self,
+        envelope: Envelope,
+        tag: Tag,
+        send: OpId,
+        horizon: u64,
+        contending: bool,
+    ) {
+        for at in 0..self.probes.waiting.len() {
+            let probe = &self.probes.waiting[at];
+            if probe.found.is_some()
+                || probe.serial >= horizon
+                || !probe.selector.matches(envelope.peer, tag)
+            {
+                continue;
+            }
+            if contending {
+                self.probes.waiting[at].serial = self.renew();
+                continue;
+            }
+            let probe = &mut self.probes.waiting[at];
+            (probe.found, self.news) = (Some((envelope, tag, send)), true);
+            if let Some(op) = probe.op.take() {
+                self.answer(op, envelope);
+            }
+        }
+    }
+}

@@ -1,0 +1,482 @@
+//! The initiator's side: reads, writes and atomics, which take effect in the order of posting.
+//!
+//! Requests that travel the same way keep their order by themselves. A request that travels
+//! another way waits until those before it are done.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use foldhash::HashMap;
+use weft_core::{Capabilities, Error, ErrorKind, Memory, Posted};
+
+use super::{
+    Atomic, Block, Direction, Refusal, RemoteKey, Rights,
+    loan::{Direct, Loan, copy},
+};
+use crate::{
+    Engine, Envelope, OpId, PeerId, Tag, Ticket,
+    engine::{Checked, Violation},
+    flight::Flight,
+    op::State,
+    outbox::Halt,
+    receive::read_only,
+    transfer::{SHARE, front},
+    wire::{Frame, Piece},
+};
+
+/// The most pieces that one initiator has in flight to one target.
+pub(super) const IN_FLIGHT: usize = 1024;
+/// From this size on, a first request waits a round trip for direct access.
+const WORTH_A_LOAN: usize = 64 << 10;
+
+#[derive(Clone, Copy)]
+enum Action {
+    Move(Direction),
+    Modify(Atomic),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Default)]
+enum Way {
+    /// Frames that the target executes as they arrive.
+    #[default]
+    Put,
+    /// Frames that the target answers later.
+    Get,
+    Provider(Direction),
+    Mapped,
+}
+
+pub(crate) struct Request {
+    key: u64,
+    action: Action,
+    blocks: Vec<Block>,
+    extent: u64,
+    notice: Option<Tag>,
+    /// The next block, and how much of it has been issued.
+    cursor: (usize, usize),
+    pending: usize,
+    /// It has begun by frames, or must.
+    framed: bool,
+}
+
+impl Request {
+    pub fn reads(&self) -> bool {
+        matches!(self.action, Action::Move(Direction::Read))
+    }
+
+    fn right(&self) -> Rights {
+        match self.action {
+            Action::Move(Direction::Read) => Rights::READ,
+            Action::Move(Direction::Write) => Rights::WRITE,
+            Action::Modify(_) => Atomic::RIGHT,
+        }
+    }
+
+    fn is_issued(&self) -> bool {
+        self.cursor.0 == self.blocks.len()
+    }
+}
+
+/// One peer's remote-memory traffic, in both directions.
+#[derive(Default)]
+pub(crate) struct Traffic {
+    /// Requests with pieces yet to be issued.
+    pub(super) queue: VecDeque<OpId>,
+    pub(super) flying: usize,
+    /// How those in flight travel.
+    way: Way,
+    pub(super) loans: HashMap<u64, Loan>,
+    /// The direct loan that was used last.
+    pub(super) latest: Option<(u64, Direct)>,
+    pub(super) recalled: Vec<u64>,
+    /// The windows that the peer has borrowed, and whether it has direct access.
+    pub(super) lent: BTreeMap<u64, bool>,
+    /// Why the write that is arriving is refused.
+    pub(super) refusal: Option<Refusal>,
+    pub(super) serving: usize,
+}
+
+impl Traffic {
+    pub(super) fn forget(&mut self, key: u64) {
+        self.loans.remove(&key);
+        self.latest = None;
+    }
+
+    pub(super) fn is_using_loans(&self) -> bool {
+        self.flying > 0 && matches!(self.way, Way::Provider(_))
+    }
+}
+
+impl Engine {
+    /// Posts a read into, or a write from, all of `memory`.
+    #[inline]
+    pub fn post_move(
+        &mut self,
+        id: PeerId,
+        key: RemoteKey,
+        offset: u64,
+        direction: Direction,
+        mut memory: Memory,
+        ticket: Ticket,
+    ) -> OpId {
+        let len = memory.len();
+        let done = len <= SHARE
+            && match direction {
+                Direction::Read => memory
+                    .as_mut_slice()
+                    .is_some_and(|into| self.read_at_once(id, key, offset, into)),
+                Direction::Write => {
+                    memory.as_slice().is_some_and(|from| self.write_at_once(id, key, offset, from))
+                }
+            };
+        if !done {
+            return self.post_batch(
+                id,
+                key,
+                direction,
+                memory,
+                vec![Block { local: 0, remote: offset, len }],
+                None,
+                ticket,
+            );
+        }
+        let op = self.ops.insert(
+            ticket,
+            memory,
+            Envelope { len, ..Envelope::blank(id) },
+            State::Waiting,
+        );
+        self.finish(op);
+        op
+    }
+
+    /// Posts a read or write of scattered blocks. After the last byte, `notice` goes as an empty message.
+    #[expect(clippy::too_many_arguments, reason = "each is one part of the request")]
+    pub fn post_batch(
+        &mut self,
+        id: PeerId,
+        key: RemoteKey,
+        direction: Direction,
+        memory: Memory,
+        mut blocks: Vec<Block>,
+        notice: Option<Tag>,
+        ticket: Ticket,
+    ) -> OpId {
+        let size = memory.len();
+        if let Some(block) =
+            blocks.iter().find(|block| block.local.saturating_add(block.len) > size)
+        {
+            let error = Error::new(
+                ErrorKind::Invalid,
+                format!("{block:?} goes beyond the {size} bytes of local memory"),
+            );
+            return self.refuse(ticket, memory, Envelope::blank(id), error);
+        }
+        if direction == Direction::Read && !memory.is_writable() {
+            return self.refuse(ticket, memory, Envelope::blank(id), read_only());
+        }
+        if blocks.is_empty() {
+            blocks.push(Block { local: 0, remote: 0, len: 0 });
+        }
+        let len = blocks.iter().fold(0usize, |sum, block| sum.saturating_add(block.len));
+        let op = self.ops.insert(
+            ticket,
+            memory,
+            Envelope { len, ..Envelope::blank(id) },
+            State::Waiting,
+        );
+        self.request(op, key, Action::Move(direction), blocks, notice);
+        op
+    }
+
+    /// Posts an atomic. Its completion has the old value in `envelope.data`.
+    #[inline]
+    pub fn post_atomic(
+        &mut self,
+        id: PeerId,
+        key: RemoteKey,
+        offset: u64,
+        atomic: Atomic,
+        ticket: Ticket,
+    ) -> OpId {
+        let (data, len) = (self.atomic_at_once(id, key, offset, atomic), atomic.size());
+        let op = self.ops.insert(
+            ticket,
+            Memory::Empty,
+            Envelope { data, len, ..Envelope::blank(id) },
+            State::Waiting,
+        );
+        if data.is_some() {
+            self.finish(op);
+        } else {
+            self.request(
+                op,
+                key,
+                Action::Modify(atomic),
+                vec![Block { local: 0, remote: offset, len }],
+                None,
+            );
+        }
+        op
+    }
+
+    fn request(
+        &mut self,
+        op: OpId,
+        key: RemoteKey,
+        action: Action,
+        blocks: Vec<Block>,
+        notice: Option<Tag>,
+    ) {
+        let p = match self.admit(self.ops[op].envelope.peer) {
+            Ok(p) => p,
+            Err(error) => return self.fail(op, error),
+        };
+        let extent = blocks
+            .iter()
+            .map(|block| block.remote.saturating_add(block.len as u64))
+            .max()
+            .unwrap_or(0);
+        let request = Request {
+            key: key.0,
+            action,
+            blocks,
+            extent,
+            notice,
+            cursor: (0, 0),
+            pending: 0,
+            framed: false,
+        };
+        self.ops[op].state = State::Remote(Box::new(request));
+        self.counters.remote_operations += 1;
+        self.rank(p, op);
+        self.peers[p].remote.queue.push_back(op);
+        self.pump(p);
+    }
+
+    fn request_of(&mut self, op: OpId) -> &mut Request {
+        match &mut self.ops[op].state {
+            State::Remote(request) => request,
+            _ => unreachable!("only requests are queued or in flight"),
+        }
+    }
+
+    pub(crate) fn issue_requests(&mut self, p: usize) -> Halt {
+        let mut share = SHARE;
+        while let Some(&op) = self.peers[p].remote.queue.front() {
+            let Some((way, direct)) = self.choose_way(p, op) else { break };
+            let peer = &mut *self.peers[p];
+            let remote = &mut peer.remote;
+            let framed = matches!(way, Way::Put | Way::Get);
+            let ordered = remote.flying == 0 || remote.way == way && remote.recalled.is_empty();
+            if !ordered || remote.flying >= IN_FLIGHT || framed && !peer.outbox.is_clear() {
+                break;
+            }
+            if share == 0 {
+                return Halt::Yield;
+            }
+            remote.way = way;
+            let Some(len) = self.issue_piece(p, op, way, direct) else { return Halt::Full };
+            share = share.saturating_sub(len + 256);
+            if self.request_of(op).is_issued() {
+                self.peers[p].remote.queue.pop_front();
+                self.conclude(op);
+            }
+        }
+        Halt::Idle
+    }
+
+    /// How the next piece of `op` travels, unless it must wait for a loan.
+    fn choose_way(&mut self, p: usize, id: OpId) -> Option<(Way, Option<Direct>)> {
+        let (len, contiguous) =
+            (self.ops[id].envelope.len, !matches!(self.ops[id].memory, Memory::Vectored(_)));
+        let capabilities = self.rails[self.peers[p].rail].info.capabilities;
+        let request = self.request_of(id);
+        let (key, action, extent, right) =
+            (request.key, request.action, request.extent, request.right());
+        let framed = Some((if request.reads() { Way::Get } else { Way::Put }, None));
+        let able = capabilities.contains(match action {
+            Action::Move(Direction::Read) => Capabilities::READ,
+            Action::Move(Direction::Write) => Capabilities::WRITE,
+            Action::Modify(_) => Capabilities::MAP,
+        });
+        if request.framed || !able || len == 0 {
+            return framed;
+        }
+        let loan = self.peers[p].remote.loans.get(&key).copied();
+        if loan.is_none() {
+            self.peers[p].remote.loans.insert(key, Loan::Asked);
+            self.tell(p, Frame::Borrow { key });
+        }
+        match (loan, action) {
+            (None | Some(Loan::Asked), _) if len >= WORTH_A_LOAN => None,
+            // The target words the refusal of anything else.
+            (Some(Loan::Direct(direct)), _) if !direct.allows(extent, right) => framed,
+            (Some(Loan::Direct(direct)), _) if direct.mapped.is_some() => {
+                Some((Way::Mapped, Some(direct)))
+            }
+            (Some(Loan::Direct(direct)), Action::Move(direction)) if contiguous => {
+                Some((Way::Provider(direction), Some(direct)))
+            }
+            _ => framed,
+        }
+    }
+
+    /// Issues the next piece of `id`. Returns how much this core copied, or `None` if there is no room.
+    fn issue_piece(
+        &mut self,
+        p: usize,
+        id: OpId,
+        way: Way,
+        direct: Option<Direct>,
+    ) -> Option<usize> {
+        let path = self.peers[p].path?;
+        let rail = &self.rails[path.rail];
+        let most = match way {
+            Way::Put => self.chunk(p),
+            Way::Get => usize::MAX,
+            Way::Provider(_) if !rail.has(Capabilities::CPU_COPY) => rail.info.limits.transfer,
+            Way::Provider(_) => rail.info.limits.transfer.min(SHARE),
+            Way::Mapped => SHARE,
+        };
+        let request = self.request_of(id);
+        let (action, (index, done)) = (request.action, request.cursor);
+        let (block, last_block) = (request.blocks[index], index + 1 == request.blocks.len());
+        let (offset, at) = (block.remote.saturating_add(done as u64), block.local + done);
+        let piece = Piece { op: id, key: request.key, offset, extent: request.extent };
+        let local = front(self.ops[id].memory.range_at(at), most.min(block.len - done));
+        let whole = way == Way::Get || matches!(action, Action::Modify(_));
+        let len = if whole { block.len - done } else { local.len() };
+        let ends_block = done + len == block.len;
+
+        // SAFETY: the loan allows the request's whole extent.
+        let mapped = direct
+            .and_then(|direct| direct.mapped)
+            .map(|start| unsafe { start.add(offset as usize) });
+        let (mut answered, mut copied) = (true, len);
+        match (action, mapped, direct) {
+            (Action::Modify(atomic), Some(word), _) => {
+                let op = &mut self.ops[id];
+                // SAFETY: the word is within a mapped, writable window.
+                op.envelope.data = unsafe { atomic.apply(word) };
+                op.error = op.envelope.data.is_none().then(|| Refusal::Alignment {}.into());
+                answered = false;
+            }
+            (Action::Modify(atomic), None, _) => {
+                self.tell(p, Frame::Modify { op: id, key: piece.key, offset, atomic })
+            }
+            (Action::Move(direction), Some(there), _) => {
+                let (here, there) = (local.cast::<u8>().as_ptr(), there.as_ptr());
+                let (from, to) =
+                    if direction == Direction::Read { (there, here) } else { (here, there) };
+                // SAFETY: both hold `len` bytes, and the side that is written is writable.
+                unsafe { copy(from, to, len) };
+                answered = false;
+            }
+            (Action::Move(direction), None, Some(direct)) => {
+                match self.post_transfer(
+                    p,
+                    id,
+                    local,
+                    direct.span.at(offset),
+                    direction == Direction::Read,
+                ) {
+                    Ok(Posted::Full) => return None,
+                    Ok(Posted::Done) => answered = false,
+                    Ok(Posted::Pending) => {
+                        self.flights.push(path.rail, path.conn, Flight::Remote(id));
+                        copied = 0;
+                    }
+                    Err(_) => {
+                        self.request_of(id).framed = true;
+                        return Some(0);
+                    }
+                }
+            }
+            (Action::Move(Direction::Read), None, None) => {
+                self.tell(p, Frame::Get { piece, len, local: at });
+                copied = 0;
+            }
+            (Action::Move(Direction::Write), None, None) => {
+                answered = last_block && ends_block;
+                self.enqueue(p, &Frame::Put { piece, last: answered }, self.body_of(p, id, local));
+            }
+        }
+        self.peers[p].remote.flying += usize::from(answered);
+        let request = self.request_of(id);
+        request.pending += usize::from(answered);
+        request.framed |= direct.is_none();
+        request.cursor = if ends_block { (index + 1, 0) } else { (index, done + len) };
+        Some(copied)
+    }
+
+    pub(crate) fn on_outcome(
+        &mut self,
+        p: usize,
+        id: OpId,
+        refusal: Option<Refusal>,
+        value: Option<u64>,
+    ) -> Checked {
+        let peer = &mut *self.peers[p];
+        let op = self
+            .ops
+            .get_mut(id)
+            .filter(|op| op.envelope.peer == peer.id && !peer.remote.is_using_loans());
+        let Some(op) = op else { return Err(Violation("answered an unknown request")) };
+        let key = match &op.state {
+            State::Remote(request) if request.pending > 0 => request.key,
+            _ => return Err(Violation("answered a request twice")),
+        };
+        op.envelope.data = value;
+        if let Some(refusal) = refusal {
+            op.error.get_or_insert_with(|| refusal.into());
+            if matches!(refusal, Refusal::Unknown {}) {
+                peer.remote.forget(key);
+            }
+        }
+        self.on_piece_done(p, id);
+        Ok(())
+    }
+
+    pub(crate) fn on_piece_done(&mut self, p: usize, op: OpId) {
+        self.peers[p].remote.flying -= 1;
+        self.request_of(op).pending -= 1;
+        self.conclude(op);
+        self.return_loans(p);
+        if !self.peers[p].remote.queue.is_empty() {
+            self.stir(p);
+        }
+    }
+
+    /// Completes a request, and sends its notice, if all of its pieces are done.
+    fn conclude(&mut self, id: OpId) {
+        let request = self.request_of(id);
+        if !request.is_issued() || request.pending > 0 {
+            return;
+        }
+        if let Some(tag) = request.notice.filter(|_| self.ops[id].error.is_none()) {
+            let envelope = Envelope::new(self.ops[id].envelope.peer, tag, 0);
+            let notice = self.ops.insert(Ticket::IGNORED, Memory::Empty, envelope, State::Waiting);
+            // Flushes that waited for the request now wait for its notice.
+            self.ops[notice].rank = std::mem::take(&mut self.ops[id].rank);
+            self.submit(notice, tag.space);
+        }
+        self.finish(id);
+    }
+
+    /// The path has closed with these pieces in flight. Reads and writes can safely be done again.
+    pub(crate) fn restart_requests(&mut self, p: usize, mut pieces: Vec<OpId>) {
+        let remote = &mut self.peers[p].remote;
+        remote.flying -= pieces.len();
+        (remote.loans, remote.latest) = Default::default();
+        pieces.dedup();
+        for op in pieces.into_iter().rev() {
+            let request = self.request_of(op);
+            let was_issued = request.is_issued();
+            (request.cursor, request.pending) = ((0, 0), 0);
+            if was_issued {
+                self.peers[p].remote.queue.push_front(op);
+            }
+        }
+        self.return_loans(p);
+    }
+}

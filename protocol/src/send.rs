@@ -1,0 +1,221 @@
+//! Sending messages: eagerly, or by announcing them.
+
+use std::ptr::NonNull;
+
+use weft_core::{Access, Capabilities, Error, ErrorKind, Memory, Result};
+
+use crate::{
+    EagerCopy, Engine, Envelope, OpId, PeerId, Rendezvous, Space, Tag, Ticket,
+    credit::OVERHEAD,
+    op::State,
+    outbox::Body,
+    wire::{Frame, eager},
+};
+
+/// Packets up to this size are filled in place.
+const IN_PLACE: usize = 256;
+
+impl Engine {
+    /// Sends a message that fits one packet, if nothing is in its way. False if it did nothing.
+    #[inline(always)]
+    pub fn send_at_once(&mut self, id: PeerId, tag: Tag, bytes: &[u8]) -> bool {
+        let Some(peer) = self.peers.get_mut(id.index()).filter(|peer| peer.id == id) else {
+            return false;
+        };
+        let (head_len, cost) = (eager::head_len(tag), bytes.len() + OVERHEAD);
+        let len = head_len + bytes.len();
+        if len > peer.quick
+            || cost > peer.purse.credit
+            || !peer.held.is_empty()
+            || !peer.outbox.is_clear()
+        {
+            return false;
+        }
+        let Some(path) = &peer.path else { return false };
+        let endpoint = self.rails[path.rail].endpoint();
+        let head = || {
+            let mut head = [0; 24];
+            eager::put(&mut head, tag, bytes.len());
+            head
+        };
+        if len <= IN_PLACE {
+            let Some(room) = endpoint.reserve(path.conn, len) else { return false };
+            let (head, body) = room.split_at_mut(head_len);
+            eager::put(head, tag, bytes.len());
+            copy_small(body, bytes);
+            endpoint.commit(path.conn, len);
+        } else if !endpoint.send(path.conn, &head()[..head_len], bytes) {
+            return false;
+        }
+        peer.purse.credit -= cost;
+        peer.outbox.sent += 1;
+        if let Some(log) = &mut peer.outbox.log {
+            log.copy(&head()[..head_len], bytes);
+        }
+        self.counters.eager_sends += 1;
+        self.counters.bytes_copied_out += bytes.len() as u64;
+        true
+    }
+
+    /// Copies and sends an eager message, or returns false if it would have to wait.
+    #[inline(always)]
+    pub fn try_send(&mut self, id: PeerId, tag: Tag, bytes: &[u8]) -> Result<bool> {
+        if self.send_at_once(id, tag, bytes) {
+            Ok(true)
+        } else {
+            self.try_send_slowly(id, tag, bytes)
+        }
+    }
+
+    #[inline(never)]
+    fn try_send_slowly(&mut self, id: PeerId, tag: Tag, bytes: &[u8]) -> Result<bool> {
+        let p = self.admit(id)?;
+        let (limit, cost) = (self.eager_limit(p), bytes.len() + OVERHEAD);
+        if self.peers[p].has_joined() && bytes.len() > limit {
+            let why = format!(
+                "try_send takes at most {limit} bytes for {id}, not {}; use send or post_send, or \
+                 raise FABRIC_EAGER_LIMIT and the receiver's FABRIC_BUDGET",
+                bytes.len()
+            );
+            return Err(Error::new(ErrorKind::Invalid, why));
+        }
+        self.drain(p);
+        let peer = &mut *self.peers[p];
+        if cost > peer.purse.credit || !peer.held.is_empty() || !peer.outbox.is_clear() {
+            peer.wants_room = true;
+            if cost > peer.purse.credit && peer.held.is_empty() {
+                self.report_blocked(p, cost, false);
+            }
+            return Ok(false);
+        }
+        peer.purse.credit -= cost;
+        self.counters.eager_sends += 1;
+        self.enqueue(p, &Frame::Eager { tag }, Body::Passing(bytes.into()));
+        // Taking one message more than the provider does means that its room is ours to report.
+        if let Some(last) = self.peers[p].outbox.queue.back_mut()
+            && matches!(last.body, Body::Passing(_))
+        {
+            last.body = Body::copy_of(bytes);
+        }
+        Ok(true)
+    }
+
+    fn eager_limit(&self, p: usize) -> usize {
+        let peer = &self.peers[p];
+        self.rails[peer.rail].offered.policies.eager_limit.min(peer.eager_limit)
+    }
+
+    /// Posts a send. It completes when its memory is free.
+    #[inline(always)]
+    pub fn post_send(&mut self, id: PeerId, tag: Tag, memory: Memory, ticket: Ticket) -> OpId {
+        let envelope = Envelope::new(id, tag, memory.len());
+        let copied =
+            envelope.len <= IN_PLACE || memory.allocation().is_none() || !self.is_adaptive(id);
+        let sent =
+            copied && memory.as_slice().is_some_and(|bytes| self.send_at_once(id, tag, bytes));
+        let op = self.ops.insert(ticket, memory, envelope, State::Waiting);
+        if sent {
+            self.finish(op);
+        } else {
+            self.submit(op, tag.space);
+        }
+        op
+    }
+
+    fn is_adaptive(&self, id: PeerId) -> bool {
+        let policies = |p: usize| &self.rails[self.peers[p].rail].offered.policies;
+        self.index_of(id).is_some_and(|p| policies(p).eager_copy == EagerCopy::Adaptive)
+    }
+
+    /// Starts a send, or holds it until there is credit.
+    #[inline(never)]
+    pub(crate) fn submit(&mut self, op: OpId, space: Space) {
+        let p = match self.admit(self.ops[op].envelope.peer) {
+            Ok(p) => p,
+            Err(error) => return self.fail(op, error),
+        };
+        self.rank(p, op);
+        self.ops[op].state = State::Held { space, offered: false };
+        if !self.peers[p].held.is_empty() || self.launch(p, op).is_err() {
+            self.peers[p].held.push(op);
+            self.release_held(p);
+        }
+    }
+
+    /// Starts held sends, in order, for as long as there is credit.
+    pub(crate) fn release_held(&mut self, p: usize) {
+        while let Some(op) = self.peers[p].held.first(&self.ops) {
+            match self.launch(p, op) {
+                Ok(()) => self.peers[p].held.pop(),
+                Err(need) => return self.report_blocked(p, need, true),
+            }
+        }
+    }
+
+    /// Starts a held send, or says how much credit it needs.
+    fn launch(&mut self, p: usize, id: OpId) -> Result<(), usize> {
+        let op = &self.ops[id];
+        let State::Held { space, offered } = op.state else { return Ok(()) };
+        let (tag, len, index) = (op.envelope.label(space), op.envelope.len, self.peers[p].rail);
+        let (policies, capabilities) =
+            (self.rails[index].offered.policies, self.rails[index].info.capabilities);
+        let mut eager = !offered && len <= self.eager_limit(p);
+        let credit = self.peers[p].purse.credit;
+        if credit < OVERHEAD {
+            return Err(OVERHEAD + if eager { len } else { 0 });
+        }
+
+        let copies = capabilities.contains(Capabilities::CPU_COPY);
+        let readable = capabilities.contains(Capabilities::READ)
+            && !matches!(policies.rendezvous, Rendezvous::Write | Rendezvous::Pipeline)
+            && len > if eager { policies.mapped_limit } else { 0 };
+        // A copy through the kernel is no faster than two cores working a pipeline.
+        let mapped_only = eager || copies && policies.rendezvous == Rendezvous::Auto;
+        let source = (readable && (!mapped_only || capabilities.contains(Capabilities::MAP)))
+            .then(|| self.export(p, id, Access::REMOTE_READ))
+            .flatten()
+            .filter(|source| source.span.mapped || !mapped_only);
+        eager &= source.is_none();
+
+        let cost = OVERHEAD + if eager { len } else { 0 };
+        self.peers[p].purse.credit = credit.checked_sub(cost).ok_or(cost)?;
+        let op = &mut self.ops[id];
+        if !eager {
+            op.state = State::Announced;
+            self.counters.rendezvous_sends += 1;
+            self.tell(p, Frame::Announce { tag, len, send: id, source });
+            return Ok(());
+        }
+        op.state = State::Waiting;
+        let frequent = policies.eager_copy == EagerCopy::Adaptive && len > policies.inline_limit;
+        let body = match op.memory.as_slice().map(NonNull::from) {
+            Some(range) if frequent && self.rails[index].pin_if_frequent(index, op) => {
+                self.counters.zero_copy_eager_sends += 1;
+                Body::Held(id, range)
+            }
+            Some(range) => Body::Lent(id, range),
+            None => Body::Owned(op.memory.to_vec().into()),
+        };
+        self.counters.eager_sends += 1;
+        self.enqueue(p, &Frame::Eager { tag }, body);
+        self.finish(id);
+        Ok(())
+    }
+}
+
+/// Copies between slices of one length, without a call where they are a few words.
+#[inline(always)]
+pub(crate) fn copy_small(to: &mut [u8], from: &[u8]) {
+    let len = from.len();
+    match len {
+        8..=16 => {
+            to[..8].copy_from_slice(&from[..8]);
+            to[len - 8..len].copy_from_slice(&from[len - 8..]);
+        }
+        17..=32 => {
+            to[..16].copy_from_slice(&from[..16]);
+            to[len - 16..len].copy_from_slice(&from[len - 16..]);
+        }
+        _ => to.copy_from_slice(from),
+    }
+}
