@@ -1,4 +1,5 @@
 use std::{
+    alloc::{Layout, alloc_zeroed},
     any::Any,
     fmt,
     ops::{Deref, DerefMut},
@@ -6,7 +7,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use crate::MemoryKind;
+use crate::{Error, MemoryKind, Result};
 
 type Attachment = Arc<dyn Any + Send + Sync>;
 
@@ -165,5 +166,19 @@ impl AsRef<[u8]> for Buffer {
 impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Buffer({} bytes)", self.range.len())
+    }
+}
+
+/// Zero bytes that cost nothing until they are written, or an error where `vec!` would abort.
+pub fn zeroed(len: usize) -> Result<Vec<u8>> {
+    if len == 0 {
+        return Ok(Vec::new());
+    }
+    // SAFETY: the layout's size is not zero.
+    let start = Layout::array::<u8>(len).map(|layout| unsafe { alloc_zeroed(layout) });
+    match start.ok().filter(|start| !start.is_null()) {
+        // SAFETY: the global allocator gave `len` initialised bytes with this layout.
+        Some(start) => Ok(unsafe { Vec::from_raw_parts(start, len, len) }),
+        None => Err(Error::os(format!("allocating {len} bytes"), std::io::ErrorKind::OutOfMemory)),
     }
 }

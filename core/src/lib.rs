@@ -15,7 +15,7 @@ mod queue;
 mod region;
 mod setting;
 
-pub use buffer::{Allocation, Buffer};
+pub use buffer::{Allocation, Buffer, zeroed};
 pub use endpoint::{Blob, ConnId, Endpoint, Posted, Route, Token};
 pub use error::{Error, ErrorKind, Result};
 pub use info::{Capabilities, Costs, Info, Limits, Reach};

@@ -560,7 +560,7 @@ impl Engine {
     pub(crate) fn on_shut(&mut self, p: usize, theirs: u64) {
         self.peers[p].channels.invitations.retain(|_, invitation| invitation.theirs != theirs);
         let error = Error::new(ErrorKind::Closed, "the peer closed the channel");
-        self.update_channel(p, theirs, |channel| drop(channel.ending.get_or_insert(error)));
+        self.update_channel(p, theirs, |channel| _ = channel.ending.get_or_insert(error));
     }
 }
 

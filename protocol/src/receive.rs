@@ -1,8 +1,6 @@
 //! Receiving messages: posting receives, and giving each message to its receive.
 
-use std::alloc::{Layout, alloc_zeroed};
-
-use weft_core::{Error, ErrorKind, Memory, Result};
+use weft_core::{Error, ErrorKind, Memory, Result, zeroed};
 
 use crate::{
     Completion, Engine, Envelope, OpId, PeerId, Selector, Tag, Ticket,
@@ -229,23 +227,6 @@ fn scatter(memory: &mut Memory, bytes: &[u8]) {
         // SAFETY: a receive's memory is writable and its own, and both ranges hold `len` bytes.
         unsafe { room.cast::<u8>().as_ptr().copy_from_nonoverlapping(bytes[done..].as_ptr(), len) };
         done += len;
-    }
-}
-
-/// Zeroed memory that costs nothing until it is written, or an error instead of an abort.
-pub(crate) fn zeroed(len: usize) -> Result<Vec<u8>> {
-    if len == 0 {
-        return Ok(Vec::new());
-    }
-    // SAFETY: the layout's size is not zero.
-    let start = Layout::array::<u8>(len).map(|layout| unsafe { alloc_zeroed(layout) });
-    match start.ok().filter(|start| !start.is_null()) {
-        // SAFETY: the global allocator gave `len` initialised bytes with this layout.
-        Some(start) => Ok(unsafe { Vec::from_raw_parts(start, len, len) }),
-        None => Err(Error::os(
-            format!("allocating {len} bytes for a message"),
-            std::io::ErrorKind::OutOfMemory,
-        )),
     }
 }
 

@@ -2,14 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use weft_core::{Memory, Result};
+use weft_core::{Memory, Result, zeroed};
 
 use crate::{
     Engine, Envelope, OpId, PeerId, Tag, Ticket,
     credit::OVERHEAD,
     op::{State, Taker},
     peer::Peer,
-    receive::zeroed,
     wire::Exported,
 };
 

@@ -18,7 +18,6 @@ use weft_core::{Error, ErrorKind, Provider, Result};
 use weft_protocol::Policies;
 
 pub use report::{ProviderReport, Report, SettingReport};
-pub(crate) use resolve::Resolved;
 pub use resolve::Selected;
 use source::{Entry, Source};
 
