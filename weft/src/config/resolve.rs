@@ -21,8 +21,6 @@ const USUAL: [&str; 3] = ["shm", "verbs:srq", "tcp"];
 pub(crate) struct Resolved {
     /// In order of preference. Never empty.
     pub providers: Vec<Offered>,
-    /// Whether the user chose the providers.
-    pub named: bool,
     pub budget: usize,
     pub untagged_limit: usize,
     pub close_timeout: Duration,
@@ -66,7 +64,6 @@ impl Config {
         link.network = providers.iter().any(|one| one.domain.info().reach == Reach::Network);
         Ok(Resolved {
             providers,
-            named: checked.named()?.is_some(),
             budget: size("budget"),
             untagged_limit: size("untagged_limit"),
             close_timeout: time("close_timeout"),

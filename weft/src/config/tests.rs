@@ -13,7 +13,7 @@ use weft_core::{
 };
 use weft_protocol::{Registration, Rendezvous};
 
-use super::{Config, Resolved};
+use super::{Config, resolve::Resolved};
 
 /// A third party's provider that describes itself and carries nothing.
 struct Pigeon(&'static str);
@@ -84,7 +84,7 @@ const BOTH: (&str, &str) = ("FABRIC_PROVIDER", "pigeon:homing,pigeon:racing");
 #[test]
 fn the_defaults_are_the_documented_ones() {
     let all = resolved(&[], "");
-    assert_eq!((all.named, all.budget, all.untagged_limit), (false, 64 << 20, 1 << 30));
+    assert_eq!((all.budget, all.untagged_limit), (64 << 20, 1 << 30));
     assert_eq!((all.close_timeout.as_secs(), all.spin.as_micros()), (10, 200));
     assert_eq!((all.link.peer_timeout.as_secs(), all.link.network), (30, true));
     let names = names(&all);
@@ -123,7 +123,7 @@ fn values_as_people_type_them_mean_the_same_as_clean_ones() {
     );
     assert_eq!(names(&all), ["pigeon:racing", "pigeon:homing"]);
     assert_eq!(all.providers[0].policies.registration, Registration::PerOperation);
-    assert!(all.named && all.link.allow_unauthenticated && !all.link.network);
+    assert!(all.link.allow_unauthenticated && !all.link.network);
     assert_eq!((all.link.advertise.len(), all.spin, all.budget), (2, Duration::ZERO, 8192));
 }
 
