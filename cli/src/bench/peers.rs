@@ -1,0 +1,137 @@
+//! What peers cost when they do nothing, and what meeting one costs.
+
+use std::{
+    fs, thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use rustix::time::{ClockId, clock_gettime};
+use weft::{Address, Endpoint, Selector};
+
+use super::{
+    job::Job,
+    messages,
+    row::{Row, Unit},
+    session::Session,
+    traffic::Path,
+};
+
+const HELLO: u64 = 2;
+
+pub fn idle_peers(session: &mut Session, job: &Job) -> Result<Vec<Row>> {
+    if session.rank == 2 {
+        let addresses: [Address; 2] = session.hear(session.peer())?;
+        return visit(session, &addresses, job.peers()).map(|()| Vec::new());
+    }
+    let helper = if session.leads() { session.group.pop() } else { None };
+    session.expect_busy(2);
+    let path = Path::pair(session.peer());
+    let alone = messages::one_way(session, job, path)?.case("0 idle");
+    let addresses = [session.endpoint.address(), session.swap(&session.endpoint.address())?];
+    if let Some(helper) = helper {
+        session.tell(helper, &addresses)?;
+        session.hear::<()>(helper)?;
+    }
+    session.agree(())?;
+    greet(session, job.peers())?;
+    let crowded = messages::one_way(session, job, path)?.case(format!("{} idle", job.peers()));
+    helper.map_or(Ok(()), |helper| session.tell(helper, &()))?;
+    Ok(vec![alone, crowded])
+}
+
+/// The follower's own endpoint is one of the peers, and it opens the rest.
+pub fn memory(session: &mut Session, job: &Job) -> Result<Vec<Row>> {
+    let (others, before) = (job.peers() - 1, Usage::now()?);
+    let leader = session.agree(session.endpoint.address())?;
+    if !session.leads() {
+        return visit(session, &[leader], others).map(|()| Vec::new());
+    }
+    session.gather()?;
+    greet(session, others)?;
+    let (held, after) = (session.endpoint.stats().get("receive_buffer_bytes"), Usage::now()?);
+    session.agree(())?;
+    let each = |before: f64, after: f64| (after - before) / others.max(1) as f64;
+    let row = Row::new(held as f64, Unit::Bytes)
+        .and("peers", job.peers() as f64, Unit::Count)
+        .and("descriptors_per_peer", each(before.descriptors, after.descriptors), Unit::Count)
+        .and("resident_per_peer", each(before.resident, after.resident), Unit::Bytes);
+    Ok(vec![row])
+}
+
+/// Opens `count` endpoints that each greet `addresses`, and keeps them until the leader has done.
+fn visit(session: &mut Session, addresses: &[Address], count: usize) -> Result<()> {
+    let mut endpoints = Vec::new();
+    for index in 0..count {
+        let open = || -> weft::Result<Endpoint> {
+            let mut endpoint = session.fabric.endpoint()?;
+            for address in addresses {
+                let peer = endpoint.connect(address)?;
+                endpoint.send(peer, HELLO, &[])?;
+                endpoint.flush(peer)?;
+            }
+            Ok(endpoint)
+        };
+        endpoints.push(open().with_context(|| format!("opening peer {} of {count}", index + 1))?);
+    }
+    session.gather()?;
+    session.agree(())
+}
+
+/// Takes the greetings of `count` visitors, which have all arrived.
+fn greet(session: &mut Session, count: usize) -> Result<()> {
+    (0..count).try_for_each(|_| Ok(session.endpoint.recv(HELLO, &mut []).map(drop)?))
+}
+
+/// What this process holds.
+struct Usage {
+    descriptors: f64,
+    resident: f64,
+}
+
+impl Usage {
+    fn now() -> Result<Self> {
+        let status = fs::read_to_string("/proc/self/status")?;
+        let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
+        let resident = resident.context("/proc/self/status has no VmRSS")?;
+        Ok(Self {
+            descriptors: fs::read_dir("/proc/self/fd")?.count() as f64,
+            resident: resident.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0,
+        })
+    }
+}
+
+/// Counts every thread of the leader's process, while it waits in a receive.
+pub fn idle(session: &mut Session, job: &Job) -> Result<Vec<Row>> {
+    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
+    session.agree(())?;
+    let (start, before) = (Instant::now(), used()?);
+    if !session.leads() {
+        thread::sleep(job.options.time.saturating_mul(5));
+    }
+    session.gather()?;
+    let share = (used()? - before).div_duration_f64(start.elapsed());
+    Ok(vec![Row::new(share * 100.0, Unit::Percent)])
+}
+
+/// Closing is not timed.
+pub fn open(session: &mut Session, job: &Job) -> Result<Vec<Row>> {
+    let follower = session.swap(&session.endpoint.address())?;
+    let (mut total, mut count) = (Duration::ZERO, 0);
+    while session.agree(count < 2 || total < job.options.time / 2 && count < 200)? {
+        if !session.leads() {
+            session.endpoint.post_recv(HELLO, Vec::new(), 0);
+            let greeting = session.next()?;
+            greeting.result?;
+            session.endpoint.send(greeting.envelope.peer, HELLO, &[])?;
+            continue;
+        }
+        let start = Instant::now();
+        let mut endpoint = session.fabric.endpoint()?;
+        let peer = endpoint.add_peer(&follower);
+        endpoint.send(peer, HELLO, &[])?;
+        endpoint.recv(Selector::tag(HELLO).from(peer), &mut [])?;
+        (total, count) = (total + start.elapsed(), count + 1);
+    }
+    Ok(vec![Row::time(total.as_secs_f64() / f64::from(count))])
+}
