@@ -4,10 +4,10 @@
 //! listener answers once it has written that many bytes out.
 
 use std::{
-    collections::VecDeque,
     fs::File,
     io::{self, Read, Write},
     os::fd::AsFd,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -178,36 +178,60 @@ pub fn receive(
     output: &File,
 ) -> Result<()> {
     let chunks = Selector::tag(TAG).from(client);
-    let mut posted = VecDeque::new();
-    for _ in 0..WINDOW {
-        posted.push_back(endpoint.post_recv(chunks, fabric.alloc(CHUNK)?, 0));
+    let mut posted = Vec::new();
+    for index in 0..WINDOW {
+        posted.push(endpoint.post_recv(chunks, fabric.alloc(CHUNK)?, index as u64));
     }
-    let mut total = 0;
-    while let Some(oldest) = posted.pop_front() {
-        let done = endpoint.wait_for(oldest)?;
+    // Chunks match in order, but a short one may complete before a long one.
+    let (mut arrived, mut total) = ([const { None }; WINDOW], 0);
+    for index in (0..WINDOW).cycle() {
+        let done = loop {
+            if let Some(done) = arrived[index].take() {
+                break done;
+            }
+            let done = next_from(endpoint, client)?;
+            let slot = done.context as usize;
+            arrived[slot] = Some(done);
+        };
         done.result.with_context(|| format!("the stream broke off after {total} bytes"))?;
         if let Some(sent) = done.envelope.data {
             ensure!(sent == total, "{total} bytes arrived, but {sent} were sent");
+            posted.remove(index);
             break;
         }
         let chunk = done.memory.into_buffer();
         write_all(output, &chunk[..done.envelope.len]).context("writing the output")?;
         total += done.envelope.len as u64;
-        posted.push_back(endpoint.post_recv(chunks, chunk, 0));
+        posted[index] = endpoint.post_recv(chunks, chunk, index as u64);
+    }
+    for spare in posted {
+        if !arrived.iter().flatten().any(|done| done.op == spare) {
+            endpoint.cancel(spare);
+            endpoint.wait_for(spare)?;
+        }
+    }
+    // The stream is whole, whether or not the client is still there to hear it.
+    let _ = endpoint.send(client, Tag::new(TAG).with_data(total), &[]);
+    Ok(())
+}
+
+/// The next completion. Meanwhile any peer but `client` is turned away.
+fn next_from(endpoint: &mut Endpoint, client: PeerId) -> Result<Completion> {
+    loop {
         while let Some(event) = endpoint.next_event() {
             match event {
                 PeerEvent::Joined(other) if other != client => endpoint.disconnect(other),
                 _ => {}
             }
         }
+        if let Some(done) = endpoint.wait(Some(Duration::from_millis(1))) {
+            return Ok(done);
+        }
+        // Unlike `wait`, the descriptor also wakes us for a new peer.
+        if endpoint.arm() {
+            retry_on_intr(|| poll(&mut [PollFd::new(endpoint, PollFlags::IN)], None))?;
+        }
     }
-    for spare in posted {
-        endpoint.cancel(spare);
-        endpoint.wait_for(spare)?;
-    }
-    // The stream is whole, whether or not the client is still there to hear it.
-    let _ = endpoint.send(client, Tag::new(TAG).with_data(total), &[]);
-    Ok(())
 }
 
 /// As `Write::write_all`, and also for a pipe that another program has made non-blocking.
