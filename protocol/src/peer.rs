@@ -120,7 +120,7 @@ impl Roster {
     }
 
     pub fn enrol(&mut self, peers: &mut Slab<Box<Peer>>) -> PeerId {
-        self.generation = self.generation.wrapping_add(1);
+        self.generation = self.generation.checked_add(1).unwrap_or(1);
         let id = PeerId::new(peers.vacant_key(), self.generation);
         peers.insert(Box::new(Peer {
             id,
