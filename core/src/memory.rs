@@ -16,6 +16,8 @@ use crate::{Allocation, Buffer};
 /// ```
 #[derive(Debug, Default)]
 #[non_exhaustive]
+// Whole words are moved faster than a byte and its padding.
+#[repr(u64)]
 pub enum Memory {
     /// No bytes.
     #[default]
@@ -38,7 +40,14 @@ pub enum Memory {
 #[derive(Debug)]
 pub struct Raw {
     range: NonNull<[u8]>,
-    writable: bool,
+    mode: Mode,
+}
+
+#[derive(Debug, PartialEq)]
+#[repr(u64)]
+enum Mode {
+    ReadOnly,
+    Writable,
 }
 
 // SAFETY: the constructors' callers promise that the range is valid from any thread.
@@ -52,6 +61,7 @@ pub struct Vectored {
     pieces: Vec<Memory>,
     /// Where each piece ends.
     ends: Vec<usize>,
+    writable: bool,
 }
 
 impl Memory {
@@ -62,7 +72,7 @@ impl Memory {
     /// takes it has completed, or its endpoint has closed without an error.
     #[inline]
     pub unsafe fn from_raw(start: *const u8, len: usize) -> Self {
-        Self::raw(start.cast_mut(), len, false)
+        Self::raw(start.cast_mut(), len, Mode::ReadOnly)
     }
 
     /// Wraps memory to receive into, or to expose.
@@ -72,13 +82,13 @@ impl Memory {
     /// the operation that takes it has completed, or its endpoint has closed without an error.
     #[inline]
     pub unsafe fn from_raw_mut(start: *mut u8, len: usize) -> Self {
-        Self::raw(start, len, true)
+        Self::raw(start, len, Mode::Writable)
     }
 
     #[inline]
-    fn raw(start: *mut u8, len: usize, writable: bool) -> Self {
+    fn raw(start: *mut u8, len: usize, mode: Mode) -> Self {
         let start = NonNull::new(start).unwrap_or(NonNull::dangling());
-        Self::Raw(Raw { range: NonNull::slice_from_raw_parts(start, len), writable })
+        Self::Raw(Raw { range: NonNull::slice_from_raw_parts(start, len), mode })
     }
 
     /// Joins `pieces` into one message or receive buffer.
@@ -88,7 +98,8 @@ impl Memory {
             *end += piece.len();
             Some(*end)
         });
-        Self::Vectored(Box::new(Vectored { ends: ends.collect(), pieces }))
+        let writable = pieces.iter().all(Self::is_writable);
+        Self::Vectored(Box::new(Vectored { ends: ends.collect(), writable, pieces }))
     }
 
     /// Its size in bytes.
@@ -111,8 +122,8 @@ impl Memory {
         match self {
             Self::Empty | Self::Vec(_) | Self::Buffer(_) => true,
             Self::Bytes(_) | Self::Shared(_) => false,
-            Self::Raw(raw) => raw.writable,
-            Self::Vectored(all) => all.pieces.iter().all(Self::is_writable),
+            Self::Raw(raw) => raw.mode == Mode::Writable,
+            Self::Vectored(all) => all.writable,
         }
     }
 
@@ -139,7 +150,7 @@ impl Memory {
             Self::Vec(bytes) => Some(bytes),
             Self::Buffer(bytes) => Some(bytes),
             // SAFETY: the constructor's caller keeps the range writable and unshared.
-            Self::Raw(Raw { range, writable: true }) => Some(unsafe { range.as_mut() }),
+            Self::Raw(Raw { range, mode: Mode::Writable }) => Some(unsafe { range.as_mut() }),
             _ => None,
         }
     }

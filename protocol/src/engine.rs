@@ -15,7 +15,6 @@ use crate::{
     credit::Pool,
     flight::{Flight, Flights},
     matching::{Posted, Unmatched},
-    op::Ops,
     outbox::Halt,
     peer::{Peer, Roster},
     probe::Probes,
@@ -23,6 +22,7 @@ use crate::{
     remote::Windows,
     stats::Counters,
     store::Stored,
+    table::Ops,
 };
 
 /// Beside a much cheaper provider, one that has been idle for this many polls gets one poll in as many.
@@ -175,6 +175,23 @@ impl Engine {
             worked |= self.catch_up();
         }
         worked
+    }
+
+    /// Polls the only provider in use for about `patience_ns`, unless anything else needs doing.
+    /// Returns its rail once that has events.
+    #[inline(always)]
+    pub(crate) fn await_events(&mut self, patience_ns: u32) -> Option<usize> {
+        let &[(index, _)] = &self.active[..] else { return None };
+        let rail = &mut self.rails[index];
+        let mut left = patience_ns;
+        while !rail.has_events() {
+            if !self.busy.is_empty() || rail.timed || left == 0 {
+                return None;
+            }
+            rail.poll(self.now);
+            left = left.saturating_sub(rail.info.costs.poll_ns.max(1));
+        }
+        Some(index)
     }
 
     /// Handles one batch of a provider's events.

@@ -5,7 +5,7 @@ use std::{ptr::NonNull, time::Duration};
 use weft_core::ConnId;
 
 use crate::{
-    Engine, OpId,
+    Engine, OpId, Tag,
     codec::Field,
     engine::{Checked, Violation},
     wire::{Frame, MAX_BODY, Piece, Prefix, eager},
@@ -51,6 +51,13 @@ pub(crate) struct Inbox {
 }
 
 impl Inbox {
+    /// The parts of `packet`, if it is the next one and holds a whole eager message.
+    #[inline(always)]
+    pub fn whole_message<'a>(&self, packet: &'a [u8]) -> Option<(Prefix, Tag, &'a [u8])> {
+        let (prefix, tag, body) = eager::get(packet)?;
+        (self.sink.is_none() && prefix.body as usize == body.len()).then_some((prefix, tag, body))
+    }
+
     /// The peer has just been told `frames`.
     pub fn acknowledged(&mut self) {
         (self.unacked, self.ack_due, self.ack_at) = (0, false, None);
@@ -61,10 +68,7 @@ impl Engine {
     /// Acts on one packet of a live connection.
     #[inline(always)]
     pub(crate) fn on_packet(&mut self, p: usize, packet: &[u8]) -> Checked {
-        if self.peers[p].inbox.sink.is_none()
-            && let Some((prefix, tag, body)) = eager::get(packet)
-            && prefix.body as usize == body.len()
-        {
+        if let Some((prefix, tag, body)) = self.peers[p].inbox.whole_message(packet) {
             self.on_whole_message(p, tag, body)?;
             self.count_frame(p, prefix);
             return Ok(());
@@ -174,7 +178,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn count_frame(&mut self, p: usize, prefix: Prefix) {
+    pub(crate) fn count_frame(&mut self, p: usize, prefix: Prefix) {
         let peer = &mut *self.peers[p];
         peer.inbox.frames += 1;
         if peer.outbox.log.is_some() || prefix.urgent {

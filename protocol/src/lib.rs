@@ -5,7 +5,7 @@
 //!
 //! | Job | Modules |
 //! |---|---|
-//! | driving | `engine`, `op`, `rail`, `flight`, `stats`, `policy` |
+//! | driving | `engine`, `op`, `table`, `rail`, `flight`, `stats`, `policy` |
 //! | peers | `peer`, `meeting` |
 //! | frames | `wire`, `codec`, `outbox`, `inbox`, `replay`, `datagram` |
 //! | messages | `send`, `receive`, `matching`, `store`, `probe`, `cancel`, `flush` |
@@ -40,6 +40,7 @@ mod seek;
 mod send;
 mod stats;
 mod store;
+mod table;
 mod transfer;
 mod wire;
 

@@ -1,14 +1,8 @@
 //! Operations: what they own, and how each completes exactly once.
 
-use std::{
-    collections::VecDeque,
-    ops::{Index, IndexMut},
-};
-
-use slab::Slab;
 use weft_core::{Error, Memory, Result};
 
-use crate::{Engine, Envelope, Selector, Space, registration::Lease, remote::Request};
+use crate::{Engine, Envelope, PeerId, Selector, Space, registration::Lease, remote::Request};
 
 /// A posted operation. Ids are never reused within an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -46,9 +40,9 @@ pub enum Cancel {
 /// How an operation is posted. A plain `u64` is a context, for a completion in the queue.
 #[derive(Clone, Copy)]
 pub struct Ticket {
-    context: u64,
-    taker: Taker,
-    borrowed: bool,
+    pub(crate) context: u64,
+    pub(crate) taker: Taker,
+    pub(crate) borrowed: bool,
 }
 
 impl Ticket {
@@ -67,6 +61,8 @@ impl From<u64> for Ticket {
     }
 }
 
+#[derive(Clone, Copy)]
+#[repr(u64)]
 pub(crate) enum State {
     /// A receive in the matcher.
     Posted(Selector),
@@ -82,7 +78,7 @@ pub(crate) enum State {
     /// A channel's receive, whose length comes with its first bytes.
     Ready,
     /// A remote read, write or atomic.
-    Remote(Box<Request>),
+    Remote,
     /// Kept in some list that will finish it.
     Waiting,
     /// Finished, but its memory is still pinned.
@@ -90,6 +86,7 @@ pub(crate) enum State {
     Done,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Receiving {
     pub want: usize,
     pub moved: usize,
@@ -109,7 +106,6 @@ pub(crate) enum Taker {
 }
 
 pub(crate) struct Op {
-    pub serial: u64,
     pub context: u64,
     pub memory: Memory,
     pub envelope: Envelope,
@@ -136,9 +132,32 @@ pub(crate) struct Rare {
     pub leases: Vec<(usize, Lease)>,
     /// The receive that this one fills, having begun while the message was unmatched.
     pub forward: Option<OpId>,
+    pub request: Option<Request>,
 }
 
 impl Op {
+    pub fn vacant() -> Self {
+        Self {
+            context: 0,
+            memory: Memory::Empty,
+            envelope: Envelope::blank(PeerId::from_bits(0)),
+            state: State::Done,
+            error: None,
+            rank: 0,
+            rare: None,
+            pins: 0,
+            taker: Taker::Nobody,
+            borrowed: false,
+            exposed: false,
+            allocates: false,
+        }
+    }
+
+    /// The remote request that it is carrying out, if any.
+    pub fn request(&mut self) -> Option<&mut Request> {
+        self.rare.as_mut().filter(|_| matches!(self.state, State::Remote))?.request.as_mut()
+    }
+
     pub fn is_over(&self) -> bool {
         matches!(self.state, State::Ending | State::Done)
     }
@@ -150,126 +169,23 @@ impl Op {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct Ops {
-    slab: Slab<Op>,
-    /// May also hold operations that were since taken by id.
-    ready: VecDeque<OpId>,
-    serials: u64,
-}
-
-impl Ops {
-    #[inline(always)]
-    pub fn insert(
-        &mut self,
-        ticket: Ticket,
-        memory: Memory,
-        envelope: Envelope,
-        state: State,
-    ) -> OpId {
-        let serial = self.next_serial();
-        let slot = self.slab.insert(Op {
-            serial,
-            context: ticket.context,
-            memory,
-            envelope,
-            state,
-            error: None,
-            rank: 0,
-            rare: None,
-            pins: 0,
-            taker: ticket.taker,
-            borrowed: ticket.borrowed,
-            exposed: false,
-            allocates: false,
-        });
-        OpId { serial, slot: slot as u32 }
-    }
-
-    /// A number above that of every operation so far, and below that of every later one.
-    #[inline]
-    pub fn next_serial(&mut self) -> u64 {
-        self.serials += 1;
-        self.serials
-    }
-
-    #[inline]
-    pub fn get(&self, id: OpId) -> Option<&Op> {
-        self.slab.get(id.slot as usize).filter(|op| op.serial == id.serial)
-    }
-
-    #[inline]
-    pub fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
-        self.slab.get_mut(id.slot as usize).filter(|op| op.serial == id.serial)
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = (OpId, &Op)> {
-        self.slab.iter().map(|(slot, op)| (OpId { serial: op.serial, slot: slot as u32 }, op))
-    }
-
-    pub fn len(&self) -> usize {
-        self.slab.len()
-    }
-
-    #[inline(always)]
-    pub fn remove(&mut self, id: OpId) -> Completion {
-        let Op { context, memory, envelope, error, state, rare, .. } =
-            self.slab.remove(id.slot as usize);
-        // A completed operation has neither, and this spares the hot path their destructors.
-        debug_assert!(matches!(state, State::Done) && rare.is_none());
-        std::mem::forget((state, rare));
-        Completion { op: id, context, memory, envelope, result: error.map_or(Ok(()), Err) }
-    }
-
-    /// Gives back the memory of a burst that is over.
-    pub fn trim(&mut self) {
-        if self.slab.is_empty() && self.slab.capacity() > 1 << 17 {
-            (self.slab, self.ready) = Default::default();
-        }
-    }
-}
-
-impl Index<OpId> for Ops {
-    type Output = Op;
-
-    #[inline]
-    fn index(&self, id: OpId) -> &Op {
-        debug_assert!(self.get(id).is_some());
-        &self.slab[id.slot as usize]
-    }
-}
-
-impl IndexMut<OpId> for Ops {
-    #[inline]
-    fn index_mut(&mut self, id: OpId) -> &mut Op {
-        debug_assert!(self.get(id).is_some());
-        &mut self.slab[id.slot as usize]
-    }
-}
-
 impl Engine {
     /// The next completion in the queue.
     #[inline(always)]
     pub fn completion(&mut self) -> Option<Completion> {
-        self.has_completion().then(|| self.ops.ready.pop_front())?.map(|id| self.ops.remove(id))
+        self.ops.dequeue()
     }
 
     /// Whether [`completion`](Self::completion) would return one.
     #[inline(always)]
-    pub fn has_completion(&mut self) -> bool {
-        while let Some(&id) = self.ops.ready.front() {
-            if self.ops.get(id).is_some() {
-                return true;
-            }
-            self.ops.ready.pop_front();
-        }
-        false
+    pub fn has_completion(&self) -> bool {
+        self.ops.has_queued()
     }
 
-    /// Keeps `op` out of the queue, for [`take`](Self::take). False if it was already taken.
+    /// Whether `op` has been posted, and its completion has not been taken.
     #[inline]
-    pub fn reserve(&mut self, op: OpId) -> bool {
-        self.ops.get_mut(op).map(|op| op.taker = Taker::Direct).is_some()
+    pub fn is_pending(&self, op: OpId) -> bool {
+        self.ops.get(op).is_some()
     }
 
     /// Whether `op` has completed and has not been taken.
@@ -279,14 +195,9 @@ impl Engine {
     }
 
     /// The completion of `op`, if it has completed.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, op: OpId) -> Option<Completion> {
-        let completion = self.is_done(op).then(|| self.ops.remove(op))?;
-        let Ops { slab, ready, .. } = &mut self.ops;
-        if ready.len() > 2 * slab.len() + 64 {
-            ready.retain(|id| slab.get(id.slot as usize).is_some_and(|op| op.serial == id.serial));
-        }
-        Some(completion)
+        if self.is_done(op) { Some(self.ops.remove(op)) } else { None }
     }
 
     /// Posts an operation that has already failed.
@@ -321,7 +232,7 @@ impl Engine {
         } else {
             op.state = State::Done;
             if op.taker == Taker::Queue {
-                self.ops.ready.push_back(id);
+                self.ops.enqueue(id);
             }
         }
     }
@@ -334,7 +245,7 @@ impl Engine {
         // The registrations end here, before the memory is handed back.
         let forward = op.rare.take().and_then(|rare| rare.forward);
         match op.taker {
-            Taker::Queue => self.ops.ready.push_back(id),
+            Taker::Queue => self.ops.enqueue(id),
             Taker::Direct => {}
             Taker::Nobody => {
                 let done = self.ops.remove(id);

@@ -92,7 +92,7 @@ impl Rail {
         self.uses[conn.index()] = to;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, now: Instant) {
         let Some(endpoint) = &mut self.endpoint else { return };
         if self.timed {
@@ -101,8 +101,10 @@ impl Rail {
         self.events.packets.clear();
         self.cursor = 0;
         endpoint.poll(&mut self.events);
-        // They are handled by popping.
-        self.events.notices.reverse();
+        if self.events.notices.len() > 1 {
+            // They are handled by popping.
+            self.events.notices.reverse();
+        }
     }
 
     /// Sends a frame that has no number. False if there is no room.

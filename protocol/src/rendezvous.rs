@@ -139,9 +139,10 @@ impl Engine {
             op.envelope.len = total;
             op.state = State::Receiving(Receiving { want: total, moved: 0, release: None });
         }
-        let room = match &op.state {
+        let reads = op.request().is_some_and(|request| request.reads());
+        let room = match op.state {
             State::Receiving(receiving) => Some(receiving.want),
-            State::Remote(request) if request.reads() => Some(op.memory.len()),
+            State::Remote if reads => Some(op.memory.len()),
             _ => None,
         };
         if room.is_none_or(|room| offset + len > room) {

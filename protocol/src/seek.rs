@@ -11,7 +11,8 @@ use crate::{
     codec::Field,
     engine::{Checked, Violation},
     matching::Match,
-    op::{Ops, State},
+    op::State,
+    table::Ops,
     wire::Frame,
 };
 

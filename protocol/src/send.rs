@@ -111,10 +111,12 @@ impl Engine {
         let envelope = Envelope::new(id, tag, memory.len());
         let copied =
             envelope.len <= IN_PLACE || memory.allocation().is_none() || !self.is_adaptive(id);
-        let sent =
-            copied && memory.as_slice().is_some_and(|bytes| self.send_at_once(id, tag, bytes));
         let op = self.ops.insert(ticket, memory, envelope, State::Waiting);
-        if sent {
+        let bytes = self.ops[op].memory.as_slice().filter(|_| copied).map(NonNull::from);
+        // SAFETY: sending at once touches no operation, so the bytes stay where they are.
+        if let Some(bytes) = bytes
+            && self.send_at_once(id, tag, unsafe { bytes.as_ref() })
+        {
             self.finish(op);
         } else {
             self.submit(op, tag.space);

@@ -279,7 +279,14 @@ impl Driver {
     /// Wakes a user who sleeps on the descriptor, if there is a reason to.
     #[inline(always)]
     pub fn tell_user(&mut self) {
-        if self.armed && (self.has_news() || self.in_set < self.providers.len()) {
+        if self.armed {
+            self.wake_sleeper();
+        }
+    }
+
+    #[cold]
+    fn wake_sleeper(&mut self) {
+        if self.has_news() || self.in_set < self.providers.len() {
             self.armed = false;
             self.descriptor.raise();
         }

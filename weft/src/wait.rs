@@ -25,6 +25,14 @@ pub(crate) struct Crowding {
     shy: u32,
 }
 
+impl Crowding {
+    /// How long a receive may spin before it is even posted.
+    #[inline(always)]
+    pub fn patience_ns(&self, spin: Duration) -> u32 {
+        if self.shared || spin.is_zero() { 1 } else { 4000 }
+    }
+}
+
 impl Inside<'_> {
     /// Makes progress until `ready` has an answer, or until `timeout` has passed.
     #[inline(always)]

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::index::{Index, Shape};
-use crate::{OpId, PeerId, Selector, Tag};
+use crate::{OpId, PeerId, Selector, Space, Tag};
 
 /// Empty indexes beyond this many are freed.
 const SPARE_INDEXES: usize = 8;
@@ -31,14 +31,28 @@ impl Posted {
         self.fresh.is_empty() && self.indexed == 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, selector: Selector, op: OpId) {
         self.fresh.push_back((selector, op));
     }
 
     /// Finds the oldest receive for a message, and takes it if its serial is below `horizon`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, peer: PeerId, tag: Tag, horizon: u64) -> Match {
+        match self.fresh.front() {
+            Some(&(ref selector, op))
+                if self.indexed == 0 && selector.matches(peer, tag) && op.serial < horizon =>
+            {
+                self.fresh.pop_front();
+                Match::Taken(op)
+            }
+            _ => self.search(peer, tag.space, tag.bits, horizon),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, peer: PeerId, space: Space, bits: u64, horizon: u64) -> Match {
+        let tag = Tag::new(bits).in_space(space);
         if self.indexed > 0 {
             let found = self.take_indexed(peer, tag, horizon);
             if found != Match::None {

@@ -69,7 +69,7 @@ impl<T> Unmatched<T> {
     }
 
     /// The place of the oldest message that `selector` accepts.
-    #[inline]
+    #[inline(always)]
     pub fn find(&mut self, selector: &Selector) -> Option<u32> {
         let oldest = self.nodes.get(self.oldest as usize)?;
         if selector.matches(oldest.peer, oldest.tag) {

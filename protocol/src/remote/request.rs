@@ -246,7 +246,8 @@ impl Engine {
             pending: 0,
             framed: false,
         };
-        self.ops[op].state = State::Remote(Box::new(request));
+        self.ops[op].state = State::Remote;
+        self.ops[op].rare.get_or_insert_default().request = Some(request);
         self.counters.remote_operations += 1;
         self.rank(p, op);
         self.peers[p].remote.queue.push_back(op);
@@ -254,10 +255,7 @@ impl Engine {
     }
 
     fn request_of(&mut self, op: OpId) -> &mut Request {
-        match &mut self.ops[op].state {
-            State::Remote(request) => request,
-            _ => unreachable!("only requests are queued or in flight"),
-        }
+        self.ops[op].request().expect("only requests are queued or in flight")
     }
 
     pub(crate) fn issue_requests(&mut self, p: usize) -> Halt {
@@ -422,8 +420,8 @@ impl Engine {
             .get_mut(id)
             .filter(|op| op.envelope.peer == peer.id && !peer.remote.is_using_loans());
         let Some(op) = op else { return Err(Violation("answered an unknown request")) };
-        let key = match &op.state {
-            State::Remote(request) if request.pending > 0 => request.key,
+        let key = match op.request() {
+            Some(request) if request.pending > 0 => request.key,
             _ => return Err(Violation("answered a request twice")),
         };
         op.envelope.data = value;

@@ -86,9 +86,25 @@ impl Endpoint {
     /// Receives a message into `buffer`. A longer one is cut short, with [`ErrorKind::Truncated`].
     #[inline]
     pub fn recv(&mut self, selector: impl Into<Selector>, buffer: &mut [u8]) -> Result<Envelope> {
+        let selector = selector.into();
+        let patience = self.crowding.patience_ns(self.owner.fabric.0.spin);
+        if let Some(envelope) = self.enter().engine.recv_at_once(selector, buffer, patience) {
+            return Ok(envelope);
+        }
         // SAFETY: lent for this call.
-        let (selector, memory) = (selector.into(), unsafe { lend_mut(buffer) });
-        envelope(self.block_on(None, |engine, ticket| engine.post_recv(selector, memory, ticket)))
+        self.recv_lent(selector, unsafe { lend_mut(buffer) }, None)
+    }
+
+    #[inline(never)]
+    fn recv_lent(
+        &mut self,
+        selector: Selector,
+        memory: Memory,
+        timeout: Option<Duration>,
+    ) -> Result<Envelope> {
+        envelope(
+            self.block_on(timeout, |engine, ticket| engine.post_recv(selector, memory, ticket)),
+        )
     }
 
     /// Like [`recv`](Self::recv), with [`ErrorKind::TimedOut`] if no message has matched after `timeout`.
@@ -100,10 +116,8 @@ impl Endpoint {
         timeout: Duration,
     ) -> Result<Envelope> {
         // SAFETY: lent for this call.
-        let (selector, memory) = (selector.into(), unsafe { lend_mut(buffer) });
-        let done = self
-            .block_on(Some(timeout), |engine, ticket| engine.post_recv(selector, memory, ticket));
-        envelope(done).map_err(|error| match error.kind() {
+        let received = self.recv_lent(selector.into(), unsafe { lend_mut(buffer) }, Some(timeout));
+        received.map_err(|error| match error.kind() {
             ErrorKind::Cancelled => {
                 Error::new(ErrorKind::TimedOut, format!("no message matched within {timeout:?}"))
             }
@@ -119,8 +133,7 @@ impl Endpoint {
     ) -> Result<Envelope> {
         // SAFETY: lent for this call.
         let memory = Memory::vectored(slices.iter_mut().map(|slice| unsafe { lend_mut(slice) }));
-        let selector = selector.into();
-        envelope(self.block_on(None, |engine, ticket| engine.post_recv(selector, memory, ticket)))
+        self.recv_lent(selector.into(), memory, None)
     }
 
     /// Receives a message into memory of its own, which can be kept for any time.

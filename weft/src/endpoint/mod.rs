@@ -213,7 +213,7 @@ impl Endpoint {
     #[inline]
     pub fn wait_for(&mut self, op: OpId) -> Result<Completion> {
         let mut inside = self.enter();
-        if inside.engine.reserve(op) {
+        if inside.engine.is_pending(op) {
             inside.wait(None, |driver| driver.engine.is_done(op).then_some(()));
         }
         let taken =
