@@ -100,9 +100,11 @@ impl Engine {
         }
     }
 
-    pub(crate) fn charge(&mut self, p: usize, cost: usize) {
-        self.peers[p].account.stored += cost;
+    pub(crate) fn charge(&mut self, p: Option<usize>, cost: usize) {
         self.pool.stored += cost;
+        if let Some(p) = p {
+            self.peers[p].account.stored += cost;
+        }
     }
 
     /// Frees what a stored message cost. Its sender may have left.

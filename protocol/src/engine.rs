@@ -12,6 +12,7 @@ use weft_core::{Blob, Capabilities, Error, ErrorKind, Notice};
 
 use crate::{
     Offered, PeerId, Registrar,
+    catch::Catch,
     credit::Pool,
     flight::{Flight, Flights},
     matching::{Posted, Unmatched},
@@ -120,6 +121,9 @@ pub struct Engine {
     pub(crate) delivered: bool,
     /// Whether anything but a completion has happened that a waiting user would act on.
     pub(crate) news: bool,
+    pub(crate) catch: Option<Catch>,
+    /// Receives with lower serials were posted before a message was last given back.
+    pub(crate) restored_at: u64,
 }
 
 impl Engine {
@@ -152,6 +156,8 @@ impl Engine {
             watched: Vec::new(),
             delivered: false,
             news: false,
+            catch: None,
+            restored_at: 0,
         }
     }
 
@@ -375,9 +381,7 @@ impl Engine {
         }
         self.reclaim_credit();
         self.ops.trim();
-        if self.unmatched.len() == 0 && self.unmatched.capacity() > 1 << 12 {
-            self.unmatched = Unmatched::default();
-        }
+        self.unmatched.trim();
         for index in 0..self.rails.len() {
             if self.rails[index].opened().is_some() {
                 self.rails[index].idle = 0;

@@ -8,12 +8,14 @@
 //! | driving | `engine`, `op`, `table`, `rail`, `flight`, `stats`, `policy` |
 //! | peers | `peer`, `meeting` |
 //! | frames | `wire`, `codec`, `outbox`, `inbox`, `replay`, `datagram` |
-//! | messages | `send`, `receive`, `matching`, `store`, `probe`, `cancel`, `flush` |
+//! | messages | `send`, `receive`, `matching`, `store`, `probe`, `catch`, `cancel`, `abandon`, `flush` |
 //! | flow control | `credit`, `seek` |
 //! | large messages | `rendezvous`, `transfer`, `registration` |
 //! | beyond messages | `remote`, `channel` |
 
+mod abandon;
 mod cancel;
+mod catch;
 mod channel;
 mod codec;
 mod credit;
@@ -44,6 +46,7 @@ mod table;
 mod transfer;
 mod wire;
 
+pub use catch::Caught;
 pub use channel::ChannelId;
 pub use engine::{Engine, Output, Prepared, Setup, earliest};
 pub use message::{Envelope, PeerId, Selector, Space, Tag};

@@ -144,6 +144,12 @@ impl Selector {
         Self { space, ..self }
     }
 
+    /// The space that it looks in.
+    #[inline]
+    pub const fn space(&self) -> Space {
+        self.space
+    }
+
     /// Whether it accepts a message with `tag` from `peer`.
     #[inline]
     pub fn matches(&self, peer: PeerId, tag: Tag) -> bool {

@@ -50,8 +50,8 @@ impl Ticket {
     pub const BLOCKING: Self = Self { context: 0, taker: Taker::Direct, borrowed: true };
     /// For the engine's own operations, whose completions it takes by id.
     pub(crate) const KEPT: Self = Self { context: 0, taker: Taker::Direct, borrowed: false };
-    /// For the engine's own operations, whose completions it ignores.
-    pub(crate) const IGNORED: Self = Self { context: 0, taker: Taker::Nobody, borrowed: false };
+    /// For an operation whose completion and memory are dropped.
+    pub const IGNORED: Self = Self { context: 0, taker: Taker::Nobody, borrowed: false };
 }
 
 impl From<u64> for Ticket {
@@ -113,6 +113,8 @@ pub(crate) struct Op {
     pub error: Option<Error>,
     /// Nonzero if flushes that are posted after this serial wait for it.
     pub rank: u64,
+    /// The age of the message that a receive has matched, or 0.
+    pub age: u64,
     pub rare: Option<Box<Rare>>,
     /// How many queued frames, jobs and provider operations use its memory.
     pub pins: u32,
@@ -144,6 +146,7 @@ impl Op {
             state: State::Done,
             error: None,
             rank: 0,
+            age: 0,
             rare: None,
             pins: 0,
             taker: Taker::Nobody,
@@ -180,6 +183,20 @@ impl Engine {
     #[inline(always)]
     pub fn has_completion(&self) -> bool {
         self.ops.has_queued()
+    }
+
+    /// The context of the next completion in the queue, which stays behind for [`take`](Self::take).
+    #[inline]
+    pub fn next_context(&mut self) -> Option<u64> {
+        let id = self.ops.first_queued()?;
+        self.ops.keep(id);
+        Some(self.ops[id].context)
+    }
+
+    /// Changes the context of `op`. False if it was already taken.
+    #[inline]
+    pub fn set_context(&mut self, op: OpId, context: u64) -> bool {
+        self.ops.get_mut(op).map(|op| op.context = context).is_some()
     }
 
     /// Whether `op` has been posted, and its completion has not been taken.

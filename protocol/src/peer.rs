@@ -190,6 +190,22 @@ impl Engine {
         self.roster.events.pop_front().map(|(event, _)| event)
     }
 
+    /// Whether [`event`](Self::event) would return one.
+    pub fn has_event(&self) -> bool {
+        !self.roster.events.is_empty()
+    }
+
+    /// The peer that left last. It changes whenever one leaves.
+    #[inline]
+    pub fn last_departed(&self) -> Option<PeerId> {
+        self.roster.departed.back().map(|departed| departed.id)
+    }
+
+    /// Whether `id` is a peer that has not left, though it may be leaving.
+    pub fn has_peer(&self, id: PeerId) -> bool {
+        self.index_of(id).is_some()
+    }
+
     /// Takes the next [`PeerEvent::Joined`] of a peer that this side did not dial, and leaves all others.
     pub fn accepted(&mut self) -> Option<PeerId> {
         let at = self.roster.events.iter().position(|(_, accepted)| *accepted)?;

@@ -24,6 +24,7 @@ const INTERESTS: usize = 1024;
 pub struct Claim {
     envelope: Envelope,
     payload: Option<Payload>,
+    pub(crate) age: u64,
     bin: Arc<Bin>,
 }
 
@@ -39,7 +40,7 @@ impl Claim {
         self.envelope
     }
 
-    fn take(&mut self) -> Option<Stored> {
+    pub(crate) fn take(&mut self) -> Option<Stored> {
         Some(Stored { envelope: self.envelope, payload: self.payload.take()? })
     }
 }
@@ -175,8 +176,9 @@ impl Engine {
     /// Like [`try_probe`](Self::try_probe), and takes the message out of matching.
     pub fn try_claim(&mut self, selector: Selector) -> Result<Option<Claim>> {
         let Some(place) = self.fetch(selector)? else { return Ok(None) };
+        let age = self.unmatched.age(place);
         let Stored { envelope, payload } = self.unstore(place);
-        Ok(Some(Claim { envelope, payload: Some(payload), bin: self.probes.bin.clone() }))
+        Ok(Some(Claim { envelope, payload: Some(payload), age, bin: self.probes.bin.clone() }))
     }
 
     /// The place of the first message that `selector` accepts, which is stored if it was held.
@@ -218,7 +220,36 @@ impl Engine {
         self.receive_claimed(stored, memory, ticket)
     }
 
-    fn receive_claimed(&mut self, stored: Stored, memory: Memory, ticket: Ticket) -> OpId {
+    /// Like [`post_recv_claimed`](Self::post_recv_claimed), into memory of the message's length.
+    /// A message above the allocation limit is discarded, with an error.
+    pub fn post_recv_claimed_bytes(&mut self, mut claim: Claim, ticket: Ticket) -> OpId {
+        if !Arc::ptr_eq(&claim.bin, &self.probes.bin) {
+            return self.post_recv_claimed(claim, Memory::Empty, ticket);
+        }
+        let (Envelope { len, .. }, limit) = (claim.envelope, self.allocation_limit);
+        if len > limit {
+            let why = format!(
+                "a message of {len} bytes was discarded, as a receive allocates at most {limit}; \
+                 raise FABRIC_UNTAGGED_LIMIT"
+            );
+            let error = Error::new(ErrorKind::Exhausted, why);
+            return self.refuse(ticket, Memory::Empty, claim.envelope, error);
+        }
+        let op = self.ops.insert(ticket, Memory::Empty, claim.envelope, State::Waiting);
+        self.ops[op].allocates = true;
+        if self.accept(op, claim.envelope, claim.payload.as_ref().is_some_and(Payload::is_copied)) {
+            self.ops[op].age = claim.age;
+            self.hand_over(op, claim.take().expect("a claim is used once"));
+        }
+        op
+    }
+
+    pub(crate) fn receive_claimed(
+        &mut self,
+        stored: Stored,
+        memory: Memory,
+        ticket: Ticket,
+    ) -> OpId {
         let op = self.ops.insert(ticket, memory, stored.envelope, State::Waiting);
         self.accept(op, stored.envelope, true);
         self.hand_over(op, stored);

@@ -4,6 +4,7 @@ use weft_core::{Error, ErrorKind, Memory, Result, zeroed};
 
 use crate::{
     Completion, Engine, Envelope, OpId, PeerId, Selector, Tag, Ticket,
+    abandon::trimmed,
     credit::OVERHEAD,
     engine::Checked,
     inbox::Target,
@@ -102,6 +103,7 @@ impl Engine {
             let found = self.posted.take(peer, tag, horizon);
             let Match::Taken(op) = found else { return found };
             if self.accept(op, Envelope::new(peer, tag, len), true) {
+                self.ops[op].age = self.unmatched.next_age();
                 return found;
             }
         }
@@ -245,8 +247,8 @@ impl Engine {
         let Some(op) = self.ops.get_mut(receive).filter(|op| !op.is_over()) else { return };
         match done.result {
             Err(error) => return self.fail(receive, error),
-            Ok(()) if op.allocates => op.memory = done.memory,
-            Ok(()) => self.fill(receive, done.memory.as_slice().unwrap_or_default()),
+            Ok(()) if op.allocates => op.memory = trimmed(done.memory, done.envelope.len),
+            Ok(()) => self.fill(receive, &trimmed(done.memory, done.envelope.len).into_vec()),
         }
         self.deliver(receive);
     }

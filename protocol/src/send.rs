@@ -67,15 +67,14 @@ impl Engine {
         }
     }
 
-    #[inline(never)]
-    fn try_send_slowly(&mut self, id: PeerId, tag: Tag, bytes: &[u8]) -> Result<bool> {
+    /// Whether [`try_send`](Self::try_send) would take `len` bytes now. If not, news follows when it may.
+    pub fn can_send(&mut self, id: PeerId, len: usize) -> Result<bool> {
         let p = self.admit(id)?;
-        let (limit, cost) = (self.eager_limit(p), bytes.len() + OVERHEAD);
-        if self.peers[p].has_joined() && bytes.len() > limit {
+        let (limit, cost) = (self.eager_limit(p), len + OVERHEAD);
+        if self.peers[p].has_joined() && len > limit {
             let why = format!(
-                "try_send takes at most {limit} bytes for {id}, not {}; use send or post_send, or \
-                 raise FABRIC_EAGER_LIMIT and the receiver's FABRIC_BUDGET",
-                bytes.len()
+                "try_send takes at most {limit} bytes for {id}, not {len}; use send or post_send, or \
+                 raise FABRIC_EAGER_LIMIT and the receiver's FABRIC_BUDGET"
             );
             return Err(Error::new(ErrorKind::Invalid, why));
         }
@@ -88,7 +87,16 @@ impl Engine {
             }
             return Ok(false);
         }
-        peer.purse.credit -= cost;
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn try_send_slowly(&mut self, id: PeerId, tag: Tag, bytes: &[u8]) -> Result<bool> {
+        if !self.can_send(id, bytes.len())? {
+            return Ok(false);
+        }
+        let p = id.index();
+        self.peers[p].purse.credit -= bytes.len() + OVERHEAD;
         self.counters.eager_sends += 1;
         self.enqueue(p, &Frame::Eager { tag }, Body::Passing(bytes.into()));
         // Taking one message more than the provider does means that its room is ours to report.

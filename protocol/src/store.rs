@@ -32,12 +32,24 @@ pub(crate) enum Payload {
     },
 }
 
+impl Payload {
+    /// Whether a receive that allocates needs memory for it, rather than taking over its own.
+    pub fn is_copied(&self) -> bool {
+        matches!(self, Self::Inline(_) | Self::Announced { .. })
+    }
+}
+
 pub(crate) struct Stored {
     pub envelope: Envelope,
     pub payload: Payload,
 }
 
 impl Stored {
+    /// Its send, if the sender still has it.
+    pub fn announced(&self) -> Option<OpId> {
+        if let Payload::Announced { send, .. } = self.payload { Some(send) } else { None }
+    }
+
     pub fn cost(&self) -> usize {
         OVERHEAD
             + if matches!(self.payload, Payload::Announced { .. }) { 0 } else { self.envelope.len }
@@ -47,6 +59,9 @@ impl Stored {
 impl Engine {
     #[inline(never)]
     pub(crate) fn store_copy(&mut self, p: usize, tag: Tag, body: &[u8]) {
+        if self.catches(self.peers[p].id, tag, body) {
+            return;
+        }
         self.counters.bytes_copied_in += body.len() as u64;
         let mut inline = [0; INLINE];
         let payload = match inline.get_mut(..body.len()) {
@@ -62,12 +77,25 @@ impl Engine {
     #[inline]
     pub(crate) fn store(&mut self, p: usize, tag: Tag, len: usize, payload: Payload) -> u32 {
         let envelope = Envelope::new(self.peers[p].id, tag, len);
-        let announced =
-            if let Payload::Announced { send, .. } = payload { Some(send) } else { None };
         let stored = Stored { envelope, payload };
-        self.charge(p, stored.cost());
+        let announced = stored.announced().map(|send| (p, send));
+        self.charge(Some(p), stored.cost());
         let place = self.unmatched.push(envelope.peer, tag, stored);
-        if let Some(send) = announced {
+        self.publish(place, envelope, tag, announced);
+        place
+    }
+
+    /// Tells whatever waits for a message that one is now at `place`.
+    #[inline]
+    pub(crate) fn publish(
+        &mut self,
+        place: u32,
+        envelope: Envelope,
+        tag: Tag,
+        announced: Option<(usize, OpId)>,
+    ) {
+        self.miss(envelope.peer, tag);
+        if let Some((p, send)) = announced {
             self.peers[p].announced.insert(send, (place, self.now));
             self.watch(p);
         }
@@ -75,7 +103,6 @@ impl Engine {
         if self.probes.is_busy() {
             self.answer_probes(envelope, tag);
         }
-        place
     }
 
     /// Takes a message out of the matcher. It still counts against the budget.
@@ -93,9 +120,9 @@ impl Engine {
     #[inline(never)]
     pub(crate) fn receive_stored(&mut self, op: OpId, place: u32) {
         let Stored { envelope, payload } = self.unmatched.get_mut(place);
-        let (envelope, filled) =
-            (*envelope, matches!(payload, Payload::Inline(_) | Payload::Announced { .. }));
+        let (envelope, filled) = (*envelope, payload.is_copied());
         if self.accept(op, envelope, filled) {
+            self.ops[op].age = self.unmatched.age(place);
             let stored = self.unstore(place);
             self.hand_over(op, stored);
         }
@@ -161,7 +188,7 @@ impl Engine {
         let op = self.ops.insert(Ticket::KEPT, memory, envelope, State::Waiting);
         stored.payload = Payload::Arriving { op, eager: false };
         self.peers[p].announced.remove(&send);
-        self.charge(p, envelope.len);
+        self.charge(Some(p), envelope.len);
         self.counters.absorbed_messages += 1;
         self.begin_rendezvous(p, op, send, source);
         Ok(())

@@ -127,15 +127,29 @@ impl Ops {
     /// Removes a completed operation, from the queue too.
     #[inline(always)]
     pub fn remove(&mut self, id: OpId) -> Completion {
-        let Slot { next, previous, ref op, .. } = self.slots[id.slot as usize];
-        if op.taker == Taker::Queue && self.first == id.slot {
+        self.keep(id);
+        self.vacate(id)
+    }
+
+    #[inline(always)]
+    pub fn first_queued(&self) -> Option<OpId> {
+        self.slots
+            .get(self.first as usize)
+            .map(|slot| OpId { serial: slot.serial, slot: self.first })
+    }
+
+    /// Takes a completed operation out of the queue, and leaves it in its slot.
+    #[inline(always)]
+    pub fn keep(&mut self, id: OpId) {
+        let Slot { next, previous, ref mut op, .. } = self.slots[id.slot as usize];
+        let queued = std::mem::replace(&mut op.taker, Taker::Direct) == Taker::Queue;
+        if queued && self.first == id.slot {
             self.first = next;
-        } else if op.taker == Taker::Queue {
+        } else if queued {
             self.slots[previous as usize].next = next;
             *self.slots.get_mut(next as usize).map_or(&mut self.last, |next| &mut next.previous) =
                 previous;
         }
-        self.vacate(id)
     }
 
     #[inline(always)]
@@ -146,7 +160,7 @@ impl Ops {
         );
         (*serial, *next, self.free) = (VACANT, self.free, id.slot);
         self.len -= 1;
-        (op.exposed, op.allocates) = (false, false);
+        (op.exposed, op.allocates, op.age) = (false, false, 0);
         Completion {
             op: id,
             context: op.context,

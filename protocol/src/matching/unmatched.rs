@@ -32,7 +32,7 @@ pub(crate) struct Unmatched<T> {
 
 impl<T> Default for Unmatched<T> {
     fn default() -> Self {
-        Self { nodes: Slab::new(), oldest: END, newest: END, arrivals: 0, indexes: Vec::new() }
+        Self { nodes: Slab::new(), oldest: END, newest: END, arrivals: 1, indexes: Vec::new() }
     }
 }
 
@@ -40,11 +40,6 @@ impl<T> Unmatched<T> {
     #[inline]
     pub fn len(&self) -> usize {
         self.nodes.len()
-    }
-
-    /// How many messages it has room for.
-    pub fn capacity(&self) -> usize {
-        self.nodes.capacity()
     }
 
     /// Adds a message, and returns its place.
@@ -58,6 +53,49 @@ impl<T> Unmatched<T> {
         }
         self.newest = place;
         place
+    }
+
+    /// Puts a message back where its `age` belongs, and returns its place.
+    pub fn insert(&mut self, peer: PeerId, tag: Tag, age: u64, value: T) -> u32 {
+        // From both ends at once, so that giving back a long run of messages is quick in either order.
+        let (mut front, mut back) = ((END, self.oldest), (self.newest, END));
+        let (older, newer) = loop {
+            match self.nodes.get(front.1 as usize).filter(|node| node.age < age) {
+                Some(node) => front = (front.1, node.newer),
+                None => break front,
+            }
+            match self.nodes.get(back.0 as usize).filter(|node| node.age > age) {
+                Some(node) => back = (node.older, back.0),
+                None => break back,
+            }
+        };
+        let place = self.nodes.insert(Node { peer, tag, age, older, newer, value }) as u32;
+        *self.nodes.get_mut(older as usize).map_or(&mut self.oldest, |node| &mut node.newer) =
+            place;
+        *self.nodes.get_mut(newer as usize).map_or(&mut self.newest, |node| &mut node.older) =
+            place;
+        // They only take messages that are newer than all that they have.
+        self.indexes.retain(|(index, _)| index.shape.space != tag.space);
+        place
+    }
+
+    /// The age of a message that is matched as it arrives. Never 0.
+    #[inline]
+    pub fn next_age(&mut self) -> u64 {
+        self.arrivals += 1;
+        self.arrivals - 1
+    }
+
+    #[inline]
+    pub fn age(&self, place: u32) -> u64 {
+        self.nodes[place as usize].age
+    }
+
+    /// Gives back the memory of a burst that is over.
+    pub fn trim(&mut self) {
+        if self.nodes.is_empty() && self.nodes.capacity() > 1 << 12 {
+            *self = Self { arrivals: self.arrivals, ..Self::default() };
+        }
     }
 
     pub fn get(&self, place: u32) -> &T {
