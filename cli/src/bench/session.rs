@@ -114,7 +114,7 @@ impl Session {
     /// The seconds that one iteration takes, where `body` runs a given number of them on every
     /// rank. Rounds grow until one lasts about the job's time, and those before it are the warm-up.
     pub fn measure(&mut self, mut body: impl FnMut(&mut Self, u64) -> Result<()>) -> Result<f64> {
-        let (mut next, mut mean, mut warm) = (1, 0.0, false);
+        let (mut next, mut mean, mut planned) = (1, 0.0, false);
         while let count @ 1.. = self.agree(next)? {
             let start = Instant::now();
             body(self, count)?;
@@ -122,10 +122,12 @@ impl Session {
             let took = start.elapsed().as_secs_f64();
             let short_by = self.time.as_secs_f64() / took;
             mean = took / count as f64;
+            // A round that was meant to be short and is long has only timed a stall.
+            let done = planned && short_by < 1.6;
             // A short round mostly times its own start and end, so it predicts little.
-            let growth = if short_by < 30.0 { short_by } else { 8.0 };
-            next = if warm && short_by < 1.6 { 0 } else { ((count as f64 * growth) as u64).max(2) };
-            warm = true;
+            planned = short_by < 30.0;
+            let growth = if planned { short_by } else { 8.0 };
+            next = if done { 0 } else { ((count as f64 * growth) as u64).max(2) };
         }
         Ok(mean)
     }

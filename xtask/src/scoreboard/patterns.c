@@ -129,10 +129,10 @@ static void ring(long count) {
     }
 }
 
-// The seconds of one iteration, from the first round that is warm and long enough.
+// The seconds of one iteration, from the first round that was meant to be long enough, and was.
 static double measure(void (*body)(long)) {
     double mean = 0;
-    for (long count = 1, warm = 0;; warm = 1) {
+    for (long count = 1, planned = 0;;) {
         MPI_Request request;
         MPI_Ibcast(&count, 1, MPI_LONG, 0, WORLD, &request);
         finish(&request);
@@ -143,8 +143,10 @@ static double measure(void (*body)(long)) {
         finish(&request);
         double took = MPI_Wtime() - start, short_by = seconds / took;
         mean = took / count;
-        count *= short_by < 30 ? short_by : 8;
-        count = warm && short_by < 1.6 ? 0 : count < 2 ? 2 : count;
+        int done = planned && short_by < 1.6;
+        planned = short_by < 30;
+        count *= planned ? short_by : 8;
+        count = done ? 0 : count < 2 ? 2 : count;
     }
 }
 
