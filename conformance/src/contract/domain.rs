@@ -22,11 +22,11 @@ cases![
 ];
 
 fn the_name_and_settings_are_well_formed(cx: &Context) -> Outcome {
-    let name = cx.subject.provider.name();
+    let name = cx.provider.name();
     let unfit = |c: char| c.is_uppercase() || c.is_whitespace() || c == ',';
     assert!(!name.is_empty() && !name.contains(unfit), "{name:?} cannot stand in FABRIC_PROVIDER");
     let mut keys = HashSet::new();
-    for setting in cx.subject.provider.settings() {
+    for setting in cx.provider.settings() {
         assert!(keys.insert(setting.key), "{} is listed twice", setting.key);
         assert!(!setting.key.contains(unfit), "{:?} is no key", setting.key);
         assert!(!setting.help.is_empty() && !setting.help.contains('\n'), "{setting:?}: one line");

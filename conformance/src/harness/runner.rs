@@ -46,10 +46,10 @@ enum Verdict {
 
 pub(super) fn select(subjects: &[Subject], options: &Options) -> impl Iterator<Item = Job> {
     let budget = (!options.full).then_some(options.budget);
-    let jobs = subjects.iter().enumerate().flat_map(move |(subject, Subject { provider, .. })| {
+    let jobs = subjects.iter().flat_map(move |subject| {
         Case::all().enumerate().map(move |(case, found)| Job {
-            name: format!("{}::{}", provider.name(), found.name()),
-            role: Role { subject, case, budget, rank: 0 },
+            name: format!("{}::{}", subject.name, found.name()),
+            role: Role { provider: subject.name.clone(), case, budget, rank: 0 },
         })
     });
     jobs.filter(|job| {
@@ -61,6 +61,7 @@ pub(super) fn run(subjects: &[Subject], options: &Options) -> Summary {
     let jobs = Mutex::new(select(subjects, options).collect::<Vec<_>>().into_iter());
     let next = || jobs.lock().expect("no worker panics").next();
     let summary = Mutex::new(Summary::default());
+    let watchdog = options.watchdog * if options.full { 20 } else { 1 };
     // Many cases only wait, so running a few at once saves time even on two cores.
     let workers = thread::available_parallelism().map_or(1, NonZero::get).clamp(2, 4);
     thread::scope(|scope| {
@@ -68,7 +69,7 @@ pub(super) fn run(subjects: &[Subject], options: &Options) -> Summary {
             scope.spawn(|| {
                 while let Some(job) = next() {
                     let start = Instant::now();
-                    let verdict = watch(job.role)
+                    let verdict = watch(&job.role, watchdog)
                         .unwrap_or_else(|error| Verdict::Fail(format!("cannot start: {error}")));
                     let mut summary = summary.lock().expect("no worker panics");
                     report(&job.name, verdict, start.elapsed(), &mut summary);
@@ -94,8 +95,7 @@ fn report(name: &str, verdict: Verdict, took: Duration, summary: &mut Summary) {
 }
 
 /// The first verdict from any of a case's processes. Killing the first of them ends the rest.
-fn watch(role: Role) -> io::Result<Verdict> {
-    let watchdog = Duration::from_secs(if role.budget.is_some() { 90 } else { 1800 });
+fn watch(role: &Role, watchdog: Duration) -> io::Result<Verdict> {
     let deadline = Instant::now() + watchdog;
     let (ours, theirs) = UnixStream::pair()?;
     let mut child = role.command().stdin(Stdio::null()).stdout(OwnedFd::from(theirs)).spawn()?;

@@ -1,17 +1,26 @@
-use std::sync::Arc;
+use weft::{Config, Result};
+use weft_core::Provider;
 
-use weft_core::{Provider, Settings};
-
-/// A provider to run the suites on.
+/// A provider to run the suites on, with a configuration that selects it alone.
 #[derive(Clone)]
 pub struct Subject {
-    pub(crate) provider: Arc<dyn Provider>,
-    pub(crate) settings: Settings,
+    pub(super) name: String,
+    pub(super) config: Config,
 }
 
 impl Subject {
-    /// `provider` with its default settings.
-    pub fn new(provider: impl Provider) -> Self {
-        Self { provider: Arc::new(provider), settings: Settings::default() }
+    /// `provider`, with the settings of the environment.
+    pub fn new(provider: impl Provider) -> Result<Self> {
+        let name = provider.name().to_owned();
+        Self::named(&name, Config::from_env()?.register(provider))
+    }
+
+    pub(super) fn named(name: &str, config: Config) -> Result<Self> {
+        Ok(Self { name: name.into(), config: config.set("provider", name)? })
+    }
+
+    pub(super) fn selected(config: &Config) -> Result<Vec<Self>> {
+        let selected = config.selected()?;
+        selected.iter().map(|one| Self::named(one.provider.name(), config.clone())).collect()
     }
 }

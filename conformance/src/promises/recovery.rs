@@ -1,0 +1,267 @@
+//! Promise 2 under faults: every kind of operation takes effect once and in order.
+
+use std::time::{Duration, Instant};
+
+use weft::{Atomic, AtomicOp, ChannelId, Config, PeerEvent, RemoteKey, Result, Rights};
+use weft_core::Capabilities;
+
+use super::{channels::exchange, side::Side};
+use crate::{
+    fault::{Counts, Faults, Rates},
+    harness::{Context, Outcome, cases, skip},
+    pattern,
+    system::PATIENCE,
+};
+
+cases![
+    refusals_and_delayed_completions_change_nothing,
+    loss_duplication_and_reordering_change_nothing,
+    failing_registrations_and_transfers_change_nothing,
+    a_cut_at_any_step_changes_nothing,
+    cuts_at_both_ends_during_recovery_change_nothing,
+    traffic_waits_out_an_outage,
+    traffic_fails_over_in_mid_message_and_comes_back,
+    a_death_during_an_outage_is_not_ridden_out,
+];
+
+/// Both sides do everything to each other, and check what is done to them.
+struct Workload {
+    len: usize,
+    eager: usize,
+    key: RemoteKey,
+    channel: ChannelId,
+    rounds: u64,
+}
+
+impl Workload {
+    fn new(cx: &Context, side: &mut Side, kind: usize) -> Result<Self> {
+        let eager = cx.policies.eager_limit;
+        let len = eager + cx.info.limits.packet.min(1 << 16) * 2 + 1;
+        side.share(side.memory(kind, vec![0; 8 + len])?, Rights::all())?;
+        Ok(Self { len, eager, key: side.key(), channel: side.channel(1, len)?, rounds: 0 })
+    }
+
+    fn round(&mut self, side: &mut Side) -> Result<()> {
+        let (peer, key, len, round) = (side.peer, self.key, self.len, self.rounds);
+        self.rounds += 1;
+        let messages = (4 * round..).zip([8, len, self.eager, 300]);
+        for (tag, len) in messages.clone() {
+            let memory = side.memory((round + tag) as usize, pattern::make(tag, len))?;
+            side.ep.post_send(peer, tag, memory, 0);
+        }
+        side.ep.post_write(peer, key, 8, pattern::make(round, len), 0);
+        let add = side.ep.post_atomic(peer, key, 0, Atomic::u64(AtomicOp::Add(1)), 0);
+        let read = side.ep.post_read(peer, key, 8, vec![0; len], 0);
+        exchange(side, (self.channel, len), round, if round % 2 == 0 { len } else { 8 })?;
+        messages.into_iter().try_for_each(|(tag, len)| side.expect_next(tag, len))?;
+        assert_eq!(side.finish(add)?.envelope.data, Some(round), "an atomic was lost or doubled");
+        pattern::check(round, &side.finish(read)?.memory.into_vec());
+        side.complete(5)
+    }
+}
+
+/// Has `lead` choose the rounds of a workload. The peer follows, with `peer_setup` done first.
+fn endure(
+    cx: &Context,
+    configs: [&Config; 2],
+    lead: impl FnOnce(&mut Side, &mut Workload) -> Outcome,
+    peer_setup: impl Fn() + Sync,
+) -> Outcome {
+    let undisturbed = |side: &mut Side| {
+        let mut events = std::iter::from_fn(|| side.ep.next_event());
+        assert!(matches!((events.next(), events.next()), (Some(PeerEvent::Joined(_)), None)));
+        assert!(side.ep.poll().is_none(), "an operation completed twice");
+        side.other.sync();
+        Ok(())
+    };
+    cx.pair_with(
+        configs,
+        |a| {
+            let mut work = Workload::new(cx, a, 0)?;
+            lead(a, &mut work)?;
+            a.other.tell(u64::MAX);
+            undisturbed(a)
+        },
+        |b| {
+            let mut work = Workload::new(cx, b, 2)?;
+            peer_setup();
+            b.follow_rounds(|b, _| work.round(b))?;
+            undisturbed(b)
+        },
+    )
+}
+
+fn lead_round(side: &mut Side, work: &mut Workload) -> Result<()> {
+    side.other.tell(0);
+    work.round(side)
+}
+
+/// Runs the workload with `rates` at both ends, at least until each of the lead's `met` is not zero.
+fn at_rates<const N: usize>(
+    cx: &Context,
+    rates: Rates,
+    met: impl Fn(Counts) -> [(&'static str, u64); N],
+) -> Outcome {
+    let [ours, theirs] = [1, 2].map(|seed| {
+        let faults = Faults::new(seed);
+        let provider = faults.wrap_shared(cx.provider.clone());
+        let provider = if rates.cut > 0.0 { provider.breakable() } else { provider };
+        (faults, cx.config.clone().register(provider))
+    });
+    endure(
+        cx,
+        [&ours.1, &theirs.1],
+        |a, work| {
+            ours.0.set(rates);
+            cx.bulk(2, 2000).try_for_each(|_| lead_round(a, work))?;
+            while met(ours.0.counts()).iter().any(|(_, count)| *count == 0) {
+                assert!(work.rounds < 2500, "a fault never happened: {:?}", ours.0.counts());
+                lead_round(a, work)?;
+            }
+            let counts = met(ours.0.counts()).map(|(name, count)| format!("{count} {name}"));
+            cx.note(format_args!("{} rounds, {}", work.rounds, counts.join(", ")));
+            Ok(())
+        },
+        || theirs.0.set(rates),
+    )
+}
+
+fn refusals_and_delayed_completions_change_nothing(cx: &Context) -> Outcome {
+    let rates = Rates { refusal: 0.3, delay: 0.5, ..Rates::default() };
+    at_rates(cx, rates, |counts| [("refused or delayed", counts.refused + counts.delayed)])
+}
+
+fn loss_duplication_and_reordering_change_nothing(cx: &Context) -> Outcome {
+    if cx.has(Capabilities::RELIABLE) {
+        return skip("the provider is RELIABLE");
+    }
+    let rates = Rates { loss: 0.1, duplication: 0.1, reordering: 0.1, ..Rates::default() };
+    at_rates(cx, rates, |n| [("lost", n.lost), ("doubled", n.duplicated), ("held", n.reordered)])
+}
+
+fn failing_registrations_and_transfers_change_nothing(cx: &Context) -> Outcome {
+    if !cx.info.capabilities.intersects(Capabilities::READ | Capabilities::WRITE) {
+        return skip("the provider lacks READ and WRITE");
+    }
+    let rates = Rates { register_failure: 0.3, transfer_failure: 0.3, ..Rates::default() };
+    at_rates(cx, rates, |counts| [("failed", counts.failed_registrations + counts.failed_transfers)])
+}
+
+fn cuts_at_both_ends_during_recovery_change_nothing(cx: &Context) -> Outcome {
+    at_rates(cx, Rates { cut: 0.01, delay: 0.1, ..Rates::default() }, |n| [("cuts", n.cuts)])
+}
+
+fn a_cut_at_any_step_changes_nothing(cx: &Context) -> Outcome {
+    let policies: Vec<_> = cx.each_rendezvous().collect();
+    for (policy, config) in &policies {
+        let [(faults, ours), (_, theirs)] = [1, 2].map(|seed| cx.breakable(config, seed));
+        let lead = |a: &mut Side, work: &mut Workload| {
+            lead_round(a, work)?;
+            let before = faults.counts().steps;
+            lead_round(a, work)?;
+            let mut steps: Vec<_> = (0..faults.counts().steps - before).collect();
+            // In a shuffled order, so that a short run has a fair sample.
+            fastrand::Rng::with_seed(*policy as u64).shuffle(&mut steps);
+            let end = cx.budget().map(|budget| Instant::now() + budget * 2 / policies.len() as u32);
+            let mut tried = 0;
+            for step in &steps {
+                cx.step(format_args!("{policy:?}, step {step}"));
+                let cuts = faults.counts().cuts;
+                faults.cut_after(*step);
+                while faults.counts().cuts == cuts {
+                    lead_round(a, work)?;
+                }
+                tried += 1;
+                if tried > 1 && end.is_some_and(|end| Instant::now() > end) {
+                    break;
+                }
+            }
+            lead_round(a, work)?;
+            assert!(a.stat("reconnects") + a.stat("lanes_halted") > 0, "{:?}", a.ep.stats());
+            cx.note(format_args!("{policy:?}: {tried} of {} steps", steps.len()));
+            Ok(())
+        };
+        endure(cx, [&ours, &theirs], lead, || ())?;
+    }
+    Ok(())
+}
+
+fn traffic_waits_out_an_outage(cx: &Context) -> Outcome {
+    let [(faults, ours), (_, theirs)] = [1, 2].map(|seed| cx.breakable(&cx.config, seed));
+    let lead = |a: &mut Side, work: &mut Workload| {
+        for _ in 0..2 {
+            lead_round(a, work)?;
+            let turned_away = faults.counts().turned_away;
+            faults.begin_outage();
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    let retried = || faults.counts().turned_away > turned_away + 2;
+                    crate::system::until("attempts to reconnect", retried);
+                    faults.end_outage();
+                });
+                lead_round(a, work)
+            })?;
+        }
+        assert!(a.stat("reconnects") >= 2, "{:?}", a.ep.stats());
+        Ok(())
+    };
+    endure(cx, [&ours, &theirs], lead, || ())
+}
+
+fn traffic_fails_over_in_mid_message_and_comes_back(cx: &Context) -> Outcome {
+    let name = cx.provider.name();
+    // TCP stands by for every other provider, and a second copy of itself for TCP.
+    let (spare, config) = match name {
+        "tcp" => {
+            let copy = Faults::new(0).wrap_shared(cx.provider.clone()).named("spare");
+            ("spare", cx.config.clone().register(copy))
+        }
+        _ => ("tcp", cx.config.clone()),
+    };
+    let config = config.set("provider", &format!("{name},{spare}"))?;
+    let [(faults, ours), (_, theirs)] = [1, 2].map(|seed| cx.breakable(&config, seed));
+    let lead = |a: &mut Side, work: &mut Workload| {
+        let uses = |a: &mut Side, name| a.ep.peer(a.peer).map(|it| it.provider.as_deref() == Some(name));
+        lead_round(a, work)?;
+        assert!(uses(a, name)?);
+        faults.begin_outage_after(9);
+        let start = Instant::now();
+        while !uses(a, spare)? {
+            assert!(start.elapsed() < PATIENCE, "traffic never moved");
+            lead_round(a, work)?;
+        }
+        cx.within(start, Duration::from_secs(5));
+        let moved = start.elapsed();
+        lead_round(a, work)?;
+        faults.end_outage();
+        let start = Instant::now();
+        while !uses(a, name)? {
+            assert!(start.elapsed() < PATIENCE, "traffic never moved back");
+            lead_round(a, work)?;
+        }
+        cx.note(format_args!("to {spare} in {moved:.0?}, back in {:.0?}", start.elapsed()));
+        assert!(a.stat("failovers") > 0, "{:?}", a.ep.stats());
+        Ok(lead_round(a, work)?)
+    };
+    endure(cx, [&ours, &theirs], lead, || ())
+}
+
+fn a_death_during_an_outage_is_not_ridden_out(cx: &Context) -> Outcome {
+    cx.needs_processes()?;
+    let (faults, config) = cx.breakable(&cx.config, 1);
+    cx.pair_with(
+        [&config; 2],
+        |a| {
+            faults.begin_outage();
+            let send = a.post(1, cx.large());
+            a.stays_quiet();
+            assert!(faults.counts().cuts > 0);
+            a.other.kill();
+            let killed = Instant::now();
+            super::side::fails(a.finish(send), weft::ErrorKind::PeerLost);
+            cx.within(killed, Duration::from_secs(1));
+            Ok(())
+        },
+        |b| b.other.await_death(),
+    )
+}

@@ -1,0 +1,120 @@
+//! Many peers at once, and many in turn.
+
+use std::time::Instant;
+
+use rustix::process::Resource;
+use weft::{ErrorKind, Fabric, PeerEvent, Selector};
+
+use super::side::{departure, expect};
+use crate::{
+    harness::{Context, Outcome, cases, skip},
+    pattern,
+    system::{PATIENCE, descriptors, mappings, memory, set_limit, until},
+};
+
+cases![one_endpoint_serves_a_thousand_peers, peers_come_and_go_and_leave_nothing_behind];
+
+fn one_endpoint_serves_a_thousand_peers(cx: &Context) -> Outcome {
+    set_limit(Resource::Nofile, None);
+    cx.group(
+        1,
+        |others| {
+            let (other, mut ep) = (&mut others[0], cx.endpoint()?);
+            other.swap(ep.address())?;
+            let count = other.hear();
+            assert_eq!(ep.stats().get("peers"), count);
+            for _ in 0..count {
+                let (envelope, bytes) = ep.recv_bytes(Selector::ANY)?;
+                ep.post_send(envelope.peer, envelope.tag, bytes, 0);
+            }
+            (0..count).try_for_each(|_| ep.wait(Some(PATIENCE)).expect("a completion").result)?;
+            let mut left = 0;
+            while left < count {
+                let event = ep.wait_event(Some(PATIENCE)).expect("every peer's departure");
+                left += u64::from(matches!(event, PeerEvent::Left(..)));
+            }
+            cx.note(format_args!("{count} peers"));
+            Ok(())
+        },
+        |_, lead| {
+            let fabric = Fabric::open(cx.config.clone())?;
+            let server = lead.swap(fabric.endpoint()?.address())?;
+            let mut clients = Vec::new();
+            for number in cx.bulk(4, 1000) {
+                let client = fabric.endpoint().and_then(|mut ep| Ok((ep.connect(&server)?, ep)));
+                clients.push(match client {
+                    // A thousand endpoints in one process may need more than the host allows.
+                    Err(error) if error.kind() == ErrorKind::Exhausted => {
+                        return skip(format!("at peer {number}: {error}"));
+                    }
+                    client => client?,
+                });
+            }
+            for (tag, (server, ep)) in (0..).zip(&mut clients) {
+                ep.send(*server, tag, &pattern::make(tag, 200))?;
+                ep.flush(*server)?;
+            }
+            lead.tell(clients.len() as u64);
+            for (tag, (_, ep)) in (0..).zip(&mut clients) {
+                expect(ep, Selector::ANY, tag, 200)?;
+            }
+            Ok(())
+        },
+    )
+}
+
+fn peers_come_and_go_and_leave_nothing_behind(cx: &Context) -> Outcome {
+    let len = |visit: u64| if visit.is_multiple_of(4) { cx.large() } else { 8 };
+    cx.group(
+        1,
+        |others| {
+            let (other, mut ep) = (&mut others[0], cx.endpoint()?);
+            other.swap(ep.address())?;
+            let mut visit = |ep: &mut weft::Endpoint, visit| -> Outcome {
+                other.tell(visit);
+                let peer = ep.accept()?;
+                assert!(peer.index() < 8, "peer ids are reused");
+                expect(ep, Selector::ANY, visit, len(visit))?;
+                match visit % 3 {
+                    0 => ep.disconnect(peer),
+                    _ => ep.send(peer, visit, &[]).map(|()| _ = departure(ep, peer))?,
+                }
+                other.sync();
+                Ok(())
+            };
+            // Pools and the allocator reach their working size first.
+            (0..6).try_for_each(|number| visit(&mut ep, number))?;
+            let (before, start) = ((descriptors(), mappings(), memory("RssAnon")), Instant::now());
+            let mut count = 0;
+            for number in cx.bulk(6, 10_000) {
+                visit(&mut ep, number)?;
+                count += 1;
+            }
+            let each = start.elapsed() / count;
+            until("descriptors and mappings to be released", || {
+                ep.progress();
+                descriptors() <= before.0 && mappings() <= before.1 + 2
+            });
+            let (grown, stats) = (memory("RssAnon").saturating_sub(before.2), ep.stats());
+            assert!(grown < 2 << 20, "{count} peers left {grown} bytes behind");
+            assert_eq!(["peers", "operations", "replay_bytes"].map(|name| stats.get(name)), [0; 3]);
+            cx.note(format_args!("{count} peers, {each:.1?} each, {} KiB more", grown >> 10));
+            other.tell(u64::MAX);
+            Ok(())
+        },
+        |_, lead| {
+            let fabric = Fabric::open(cx.config.clone())?;
+            let server = lead.swap(fabric.endpoint()?.address())?;
+            while let visit @ ..u64::MAX = lead.hear() {
+                let mut ep = fabric.endpoint()?;
+                let peer = ep.connect(&server)?;
+                ep.send(peer, visit, &pattern::make(visit, len(visit)))?;
+                // The answer, or the server hanging up.
+                assert_eq!(ep.recv(Selector::ANY.from(peer), &mut []).is_ok(), visit % 3 > 0);
+                drop(ep);
+                lead.sync();
+            }
+            Ok(())
+        },
+    )
+}
