@@ -74,9 +74,17 @@ struct State {
     rates: Rates,
     counts: Counts,
     cut_at: Option<u64>,
+    outage_at: Option<u64>,
     down: bool,
     /// How many outages have begun. Connections and regions from before the latest one are dead.
     outages: u64,
+}
+
+impl State {
+    fn begin_outage(&mut self) {
+        self.down = true;
+        self.outages += 1;
+    }
 }
 
 impl Faults {
@@ -87,6 +95,7 @@ impl Faults {
             rates: Rates::default(),
             counts: Counts::default(),
             cut_at: None,
+            outage_at: None,
             down: false,
             outages: 0,
         })))
@@ -119,9 +128,13 @@ impl Faults {
     /// Takes the device away: connections are cut, regions die, and no new one of either can be made.
     /// An endpoint that is asleep notices at its next call.
     pub fn begin_outage(&self) {
+        self.state().begin_outage();
+    }
+
+    /// Lets `steps` more steps pass, and begins an outage at the next.
+    pub fn begin_outage_after(&self, steps: u64) {
         let mut state = self.state();
-        state.down = true;
-        state.outages += 1;
+        state.outage_at = Some(state.counts.steps + steps);
     }
 
     /// Gives the device back.
@@ -152,6 +165,10 @@ impl Faults {
         let mut state = self.state();
         let (now, rate) = (state.counts.steps, state.rates.cut);
         state.counts.steps += 1;
+        if state.outage_at.take_if(|at| *at <= now).is_some() {
+            state.begin_outage();
+            return true;
+        }
         state.cut_at.take_if(|at| *at <= now).is_some() || rate > 0.0 && state.random.f64() < rate
     }
 

@@ -1,0 +1,68 @@
+//! The suites fail a provider that lies, crashes or hangs.
+
+use std::{sync::Arc, time::Duration};
+
+use weft::Config;
+use weft_conformance::{
+    Options, Summary,
+    fault::{Faults, Rates},
+};
+use weft_core::{Capabilities, Domain, Endpoint, Info, Limits, Provider, Result, Settings};
+use weft_loopback::Loopback;
+
+/// Claims to be reliable, and does what its name says.
+struct Liar(&'static str);
+
+struct LiarDomain(&'static str, Info, Arc<dyn Domain>);
+
+impl Provider for Liar {
+    fn name(&self) -> &str {
+        self.0
+    }
+
+    fn open(&self, settings: &Settings) -> Result<Arc<dyn Domain>> {
+        let faults = Faults::new(1);
+        let duplication = if self.0 == "doubles" { 0.01 } else { 0.0 };
+        faults.set(Rates { duplication, ..Rates::default() });
+        let honest = Loopback::posing("", Capabilities::RELIABLE, Limits::packets(1024));
+        let datagrams = Loopback::posing("", Capabilities::empty(), Limits::packets(1024));
+        let info = honest.open(settings)?.info().clone();
+        let inner = if duplication > 0.0 { datagrams } else { honest };
+        Ok(Arc::new(LiarDomain(self.0, info, faults.wrap(inner).open(settings)?)))
+    }
+}
+
+impl Domain for LiarDomain {
+    fn info(&self) -> &Info {
+        &self.1
+    }
+
+    fn endpoint(&self) -> Result<Box<dyn Endpoint>> {
+        match self.0 {
+            "crashes" => std::process::exit(0),
+            "hangs" => std::thread::sleep(Duration::from_secs(60)),
+            _ => {}
+        }
+        self.2.endpoint()
+    }
+}
+
+fn config() -> Config {
+    let liars = ["behaves", "doubles", "crashes", "hangs"].map(Liar);
+    liars.into_iter().fold(Config::new(), Config::register)
+}
+
+fn main() -> Result<()> {
+    weft_conformance::become_child(|| Ok(config()));
+    let filters = vec!["packets::a_stream".into(), "lanes::messages_fill".into()];
+    for (name, passed, seconds) in
+        [("behaves", 1, 60), ("doubles", 0, 60), ("crashes", 0, 60), ("hangs", 0, 1)]
+    {
+        println!("expecting {} failed:", 1 - passed);
+        let filters = filters[..1 + passed].to_vec();
+        let options = Options { filters, watchdog: Duration::from_secs(seconds), ..Options::default() };
+        let summary = weft_conformance::run(&config().set("provider", name)?, &options)?;
+        assert_eq!(summary, Summary { passed, failed: 1 - passed, skipped: passed });
+    }
+    Ok(())
+}
