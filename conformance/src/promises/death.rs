@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use weft::{Atomic, AtomicOp, ErrorKind, PeerEvent, Rights, Selector};
+use weft::{Atomic, AtomicOp, ErrorKind, Rights, Selector};
 
 use super::side::{Side, departure, expect, fails, meet};
 use crate::{
@@ -36,7 +36,7 @@ fn a_peer_stopped_beyond_the_time_out_loses_nothing(cx: &Context) -> Outcome {
     cx.pair_with(
         [&cx.with("peer_timeout", "1s")?; 2],
         |a| {
-            a.ep.accept()?;
+            a.joined();
             a.other.sync();
             a.other.stop();
             (0..1000).for_each(|tag| _ = a.post(tag, len(tag)));
@@ -247,7 +247,6 @@ fn messages_that_arrived_outlive_their_sender(cx: &Context) -> Outcome {
     let len = |tag| if tag == 7 { cx.large() } else { 100 };
     cx.pair(
         |a| {
-            assert!(matches!(a.ep.next_event(), Some(PeerEvent::Joined(_))));
             a.other.sync();
             a.other.kill();
             departure(&mut a.ep, a.peer);

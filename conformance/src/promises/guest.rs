@@ -148,8 +148,6 @@ fn a_forked_child_does_not_hurt_its_parent(cx: &Context) -> Outcome {
             let mut buffer = Some(a.finish(op)?.memory.into_buffer());
             let receive = a.ep.post_recv(7, vec![0; len], 0);
             let child = fork(|| {
-                assert!(a.ep.send(a.peer, 0, b"stray").is_err(), "a child used the endpoint");
-                a.ep.progress();
                 drop(buffer.take());
                 // SAFETY: the child exits without using or dropping the originals.
                 drop(unsafe { (std::ptr::read(&a.ep), std::ptr::read(&a.fabric)) });

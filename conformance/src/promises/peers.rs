@@ -21,7 +21,7 @@ fn both_may_dial_at_once_and_each_sees_one_peer(cx: &Context) -> Outcome {
     let part = |side: &mut Side| {
         side.send(1, 8)?;
         side.expect(1, 8)?;
-        assert_eq!(side.ep.accept()?, side.peer);
+        side.joined();
         assert!(side.ep.next_event().is_none(), "one peer joined twice");
         let info = side.ep.peer(side.peer)?;
         assert_eq!(info.provider.as_deref(), Some(cx.provider.name()));

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use weft::{Atomic, AtomicOp, ChannelId, Config, PeerEvent, RemoteKey, Result, Rights};
+use weft::{Atomic, AtomicOp, ChannelId, Config, RemoteKey, Result, Rights};
 use weft_core::Capabilities;
 
 use super::{channels::exchange, side::Side};
@@ -68,8 +68,8 @@ fn endure(
     peer_setup: impl Fn() + Sync,
 ) -> Outcome {
     let undisturbed = |side: &mut Side| {
-        let mut events = std::iter::from_fn(|| side.ep.next_event());
-        assert!(matches!((events.next(), events.next()), (Some(PeerEvent::Joined(_)), None)));
+        side.joined();
+        assert!(side.ep.next_event().is_none(), "a fault showed as a peer event");
         assert!(side.ep.poll().is_none(), "an operation completed twice");
         side.other.sync();
         Ok(())

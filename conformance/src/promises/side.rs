@@ -95,6 +95,13 @@ impl<'a> Side<'a> {
         assert!(seen.is_none(), "an unexpected completion: {seen:?}");
     }
 
+    /// Takes the event of the peer's joining.
+    #[track_caller]
+    pub(super) fn joined(&mut self) {
+        let event = self.ep.next_event();
+        assert!(matches!(event, Some(PeerEvent::Joined(peer)) if peer == self.peer), "{event:?}");
+    }
+
     pub(super) fn stat(&mut self, name: &str) -> u64 {
         self.ep.stats().get(name)
     }

@@ -62,14 +62,14 @@ fn sides_that_only_sleep_make_progress_at_every_window(cx: &Context) -> Outcome 
             [&cx.with("budget", budget)?; 2],
             |a| {
                 cx.step(format_args!("a budget of {budget}"));
-                a.ep.accept()?;
+                a.joined();
                 send(a)?;
                 receive(a)?;
                 falls_quiet(&mut a.ep);
                 Ok(())
             },
             |b| {
-                b.ep.accept()?;
+                b.joined();
                 receive(b)?;
                 Ok(send(b)?)
             },
