@@ -93,7 +93,12 @@ impl Pages {
         let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::NORESERVE);
         // SAFETY: without `FIXED`, no existing mapping is replaced.
         let start = unsafe {
-            mmap_anonymous(ptr::without_provenance_mut(hint), len, rights, flags | MapFlags::PRIVATE)
+            mmap_anonymous(
+                ptr::without_provenance_mut(hint),
+                len,
+                rights,
+                flags | MapFlags::PRIVATE,
+            )
         };
         let start = NonNull::new(start.expect("address space").cast()).expect("not null");
         Self(NonNull::slice_from_raw_parts(start, len))

@@ -2,4 +2,4 @@
 
 use weft_loopback::Loopback;
 
-weft_conformance::suites!(Loopback::new(), weft_tcp::Tcp; Loopback::poses());
+weft_conformance::suites!(weft_shm::Shm, weft_tcp::Tcp, Loopback::new(); Loopback::poses());

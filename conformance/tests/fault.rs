@@ -2,7 +2,8 @@
 
 use weft_conformance::fault::{Faults, Rates};
 use weft_core::{
-    Capabilities, ConnId, Endpoint, Events, Limits, Notice, Provider, Reach, Result, Route, Settings,
+    Capabilities, ConnId, Endpoint, Events, Limits, Notice, Provider, Reach, Result, Route,
+    Settings,
 };
 use weft_loopback::Loopback;
 

@@ -60,7 +60,8 @@ fn main() -> Result<()> {
     {
         println!("expecting {} failed:", 1 - passed);
         let filters = filters[..1 + passed].to_vec();
-        let options = Options { filters, watchdog: Duration::from_secs(seconds), ..Options::default() };
+        let options =
+            Options { filters, watchdog: Duration::from_secs(seconds), ..Options::default() };
         let summary = weft_conformance::run(&config().set("provider", name)?, &options)?;
         assert_eq!(summary, Summary { passed, failed: 1 - passed, skipped: passed });
     }

@@ -138,7 +138,7 @@ pub(super) fn play_role(subject: impl FnOnce(&str) -> Result<Subject>) {
     let Some(role) = Role::of_this_process() else { return };
     let print = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
-        if env::var_os("RUST_BACKTRACE").is_some() {
+        if env::var_os("RUST_BACKTRACE").is_some_and(|value| value != "0") {
             print(panic);
         }
         conclude(Err(Stop::Fail(panic.to_string())));

@@ -64,7 +64,8 @@ pub(crate) use cases;
 /// Which cases run, and how far.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Only cases whose `provider::suite::topic::behaviour` contains one of these. Empty means all.
+    /// Only cases whose `provider::suite::topic::behaviour` contains one of these, or starts with
+    /// one that follows a `^`. Empty means all.
     pub filters: Vec<String>,
     /// Bulk cases run to their full counts, and deadlines get no slack for a busy machine.
     pub full: bool,
@@ -97,8 +98,7 @@ pub fn run(config: &Config, options: &Options) -> Result<Summary> {
     if runner::select(&subjects, options).next().is_none() {
         let message = format!(
             "no case's name contains any of {:?}; names look like {}::promises::matching",
-            options.filters,
-            subjects[0].name
+            options.filters, subjects[0].name
         );
         return Err(Error::new(ErrorKind::Invalid, message));
     }

@@ -44,6 +44,11 @@ enum Verdict {
     Fail(String),
 }
 
+/// A filter may be any part of a name. One that starts with `^` must be its start.
+fn selects(filter: &str, name: &str) -> bool {
+    filter.strip_prefix('^').map_or_else(|| name.contains(filter), |start| name.starts_with(start))
+}
+
 pub(super) fn select(subjects: &[Subject], options: &Options) -> impl Iterator<Item = Job> {
     let budget = (!options.full).then_some(options.budget);
     let jobs = subjects.iter().flat_map(move |subject| {
@@ -53,7 +58,7 @@ pub(super) fn select(subjects: &[Subject], options: &Options) -> impl Iterator<I
         })
     });
     jobs.filter(|job| {
-        options.filters.is_empty() || options.filters.iter().any(|part| job.name.contains(part))
+        options.filters.is_empty() || options.filters.iter().any(|part| selects(part, &job.name))
     })
 }
 

@@ -31,7 +31,8 @@ fn a_flood_of_tiny_messages_stays_within_the_budget_and_loses_none(cx: &Context)
             let before = memory("VmRSS");
             a.other.sync();
             let accepted = a.other.hear();
-            let (stored, grown) = (a.stat("unmatched_bytes"), memory("VmRSS").saturating_sub(before));
+            let (stored, grown) =
+                (a.stat("unmatched_bytes"), memory("VmRSS").saturating_sub(before));
             assert!(stored <= budget, "{stored} bytes are stored under a budget of {budget}");
             // Beyond the budget, only the provider's own buffers and the program's pages are touched.
             let fixed = a.stat("receive_buffer_bytes") + (8 << 20);

@@ -73,7 +73,7 @@ fn race(
         let lead = |a: &mut Side| {
             a.lead_rounds(0..rounds, |a, round| {
                 let steps = (1 << (round / 4 % 8)) - 1 + round / 32;
-                let delay = |side: &mut Side| (0..steps).for_each(|_| side.ep.progress());
+                let delay = |side: &mut Side| (0..steps).for_each(|_| _ = side.ep.progress());
                 outcomes[usize::from(canceller(a, round, len(round), &delay)?)] += 1;
                 Ok(())
             })?;
@@ -103,7 +103,7 @@ fn a_send_cancelled_at_any_step_arrives_whole_or_not_at_all(cx: &Context) -> Out
         |b, round, len| {
             let early = (round % 3 == 0).then(|| b.ep.post_recv(round, vec![0; len], 0));
             b.other.sync();
-            (0..round % 5 * 10).for_each(|_| b.ep.progress());
+            (0..round % 5 * 10).for_each(|_| _ = b.ep.progress());
             let op = early.unwrap_or_else(|| b.ep.post_recv(round, vec![0; len], 0));
             let mut cancelled = [0];
             b.ep.recv(VERDICT, &mut cancelled)?;

@@ -106,7 +106,8 @@ fn data_lands_while_neither_side_calls_in_either_order(cx: &Context) -> Outcome 
             let channel = a.channel(1, largest)?;
             for (receive_first, len) in rounds {
                 let landing = Landing::new(len as u64, len, largest);
-                let mut post = |a: &mut Side| _ = a.ep.post_channel_recv(channel, landing.memory(), 0);
+                let mut post =
+                    |a: &mut Side| _ = a.ep.post_channel_recv(channel, landing.memory(), 0);
                 in_turn(a, receive_first, &mut post);
                 landing.watch();
                 a.other.sync();
@@ -118,7 +119,9 @@ fn data_lands_while_neither_side_calls_in_either_order(cx: &Context) -> Outcome 
             let channel = b.channel(1, largest)?;
             for (receive_first, len) in rounds {
                 let bytes = || pattern::make(len as u64, len);
-                in_turn(b, !receive_first, &mut |b| _ = b.ep.post_channel_send(channel, bytes(), 0));
+                in_turn(b, !receive_first, &mut |b| {
+                    _ = b.ep.post_channel_send(channel, bytes(), 0)
+                });
                 b.other.sync();
                 b.complete(1)?;
             }
@@ -134,7 +137,7 @@ fn a_lane_copies_nothing_and_needs_no_control_message(cx: &Context) -> Outcome {
         let channel = side.channel(1, largest)?;
         assert_eq!(side.ep.is_lane(channel)?, Some(true));
         exchange(side, (channel, largest), 0, 1)?;
-        for_a_glance(|| side.ep.progress());
+        for_a_glance(|| _ = side.ep.progress());
         side.other.sync();
         let costs = |side: &mut Side| {
             ["control_frames", "bytes_copied_out", "bytes_copied_in"].map(|name| side.stat(name))

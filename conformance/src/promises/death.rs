@@ -81,7 +81,7 @@ fn a_killed_peer_fails_every_kind_of_operation_and_others_carry_on(cx: &Context)
                 a.ep.post_write(peer, key, 0, vec![0; len], 0),
                 a.ep.post_atomic(peer, key, 0, Atomic::u64(AtomicOp::Add(1)), 0),
             ];
-            for_a_glance(|| a.ep.progress());
+            for_a_glance(|| _ = a.ep.progress());
             a.other.kill();
             let killed = Instant::now();
             certain.into_iter().for_each(|op| _ = fails(a.finish(op), ErrorKind::PeerLost));
@@ -147,9 +147,10 @@ fn a_sender_killed_between_fragments_leaves_a_whole_prefix(cx: &Context) -> Outc
                 let from = Selector::ANY.from(a.peer);
                 a.ep.probe(2)?;
                 a.other.stop();
-                let ops: Vec<_> = (0..9).map(|n| a.ep.post_recv(from, vec![0; len(n)], 0)).collect();
+                let ops: Vec<_> =
+                    (0..9).map(|n| a.ep.post_recv(from, vec![0; len(n)], 0)).collect();
                 a.other.resume();
-                (0..20).for_each(|_| a.ep.progress());
+                (0..20).for_each(|_| _ = a.ep.progress());
                 a.other.kill();
                 let killed = Instant::now();
                 for (tag, op) in (0..).zip(ops) {

@@ -138,7 +138,8 @@ fn running_out_of_descriptors_fails_a_connect_and_a_later_one_works(cx: &Context
     // The limit is on a descriptor's number, so it leaves `spare` if it is the next free one's.
     let limit = |spare| {
         use std::os::fd::AsRawFd;
-        let taken: Result<Vec<_>, _> = (0..=spare).map(|_| rustix::io::dup(std::io::stderr())).collect();
+        let taken: Result<Vec<_>, _> =
+            (0..=spare).map(|_| rustix::io::dup(std::io::stderr())).collect();
         taken.expect("free descriptors")[spare as usize].as_raw_fd() as u64
     };
     cx.pair(
@@ -165,7 +166,7 @@ fn running_out_of_memory_fails_a_connect_and_a_later_one_works(cx: &Context) -> 
                 libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
             }
             drop(std::hint::black_box(Vec::<u8>::with_capacity(256 << 20)));
-            let limit = |spare| memory("VmSize") as u64 + (16 << 10 << (2 * spare));
+            let limit = |spare: u64| memory("VmSize") as u64 + (16_u64 << 10 << (2 * spare));
             let errors = starve(a, Resource::As, limit)?;
             if errors.is_empty() {
                 return skip("a connect maps no memory");

@@ -63,10 +63,11 @@ fn it_installs_no_handler_prints_nothing_and_keeps_no_file(cx: &Context) -> Outc
         let mask = |field| u64::from_str_radix(&status(field), 16).map(|mask| mask & !(3 << 31));
         ["SigCgt", "SigIgn", "SigBlk"].map(mask)
     };
-    let (before, files) = (signals(), named_files());
+
     let mut printed = tempfile::tempfile().expect("a temporary file");
     let runner = io::stdout().as_fd().try_clone_to_owned().expect("a free descriptor");
     dup2_stdout(&printed).and(dup2_stderr(&printed)).expect("redirecting");
+    let (before, files) = (signals(), named_files());
     let seen = Fabric::open(cx.config.clone()).and_then(|fabric| {
         let [mut a, b] = busy_pair(cx, &fabric)?;
         let (seen, gone) = ((signals(), named_files()), b.address());

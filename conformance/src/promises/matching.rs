@@ -110,7 +110,11 @@ impl Run {
 
     fn tag(&mut self) -> u64 {
         // Mostly few tags, so that matches are common, and a rare one to reach past the others for.
-        if self.random.u8(..12) == 0 { 1 << 63 | self.random.u64(..2) } else { self.random.u64(..4) }
+        if self.random.u8(..12) == 0 {
+            1 << 63 | self.random.u64(..2)
+        } else {
+            self.random.u64(..4)
+        }
     }
 
     fn wanted(&mut self) -> Wanted {
@@ -141,7 +145,8 @@ impl Run {
     }
 
     fn send(&mut self) -> Result<()> {
-        let (number, sender, tag) = (self.sends.len() as u64, self.random.usize(..SENDERS), self.tag());
+        let (number, sender, tag) =
+            (self.sends.len() as u64, self.random.usize(..SENDERS), self.tag());
         let most = if self.random.u8(..16) == 0 { self.largest } else { 600 };
         let len = self.random.usize(..=most);
         let (to, bytes) = (self.ids[sender].0, pattern::make(number, len));
@@ -202,7 +207,8 @@ impl Run {
         let Some(claim) = found.transpose()? else { return Ok(()) };
         let message = self.unmatched.remove(self.identify(wanted, claim.envelope()));
         if self.random.u8(..4) > 0 {
-            let receive = self.endpoints[RECEIVER].post_recv_claimed(claim, vec![0; message.len], 0);
+            let receive =
+                self.endpoints[RECEIVER].post_recv_claimed(claim, vec![0; message.len], 0);
             self.matched.push((receive, message));
         }
         Ok(())

@@ -50,7 +50,8 @@ fn tags_masks_data_and_spaces_use_every_bit(cx: &Context) -> Outcome {
             for bit in (0..64).rev() {
                 // Every other receive asks only that its own bit be set.
                 let ignored = if bit % 2 == 0 { !(1 << bit) } else { 0 };
-                let got = b.ep.recv(Selector::tag(1 << bit | ignored).ignore(ignored), &mut byte)?;
+                let got =
+                    b.ep.recv(Selector::tag(1 << bit | ignored).ignore(ignored), &mut byte)?;
                 assert_eq!((got.peer, got.tag, got.data), (b.peer, 1 << bit, Some(!(1 << bit))));
                 assert_eq!(byte, [bit]);
             }
@@ -197,7 +198,8 @@ fn an_endpoint_can_send_to_itself(cx: &Context) -> Outcome {
 
 fn a_truncated_message_is_an_error_and_the_next_is_intact(cx: &Context) -> Outcome {
     let large = cx.large();
-    let cuts = [(1, 0), (100, 99), (cx.policies.eager_limit.max(9), 8), (large, 0), (large, large - 1)];
+    let cuts =
+        [(1, 0), (100, 99), (cx.policies.eager_limit.max(9), 8), (large, 0), (large, large - 1)];
     for (_, config) in cx.each_rendezvous() {
         cx.pair_with(
             [&config; 2],
@@ -290,7 +292,10 @@ fn posted_operations_hand_back_the_memory_that_they_took(cx: &Context) -> Outcom
                     kinds.map(|kind| (start(&kind), a.ep.post_send(a.peer, 7, kind, u64::MAX)));
                 for (before, op) in posted {
                     let done = a.finish(op)?;
-                    assert_eq!((done.op, done.context, start(&done.memory)), (op, u64::MAX, before));
+                    assert_eq!(
+                        (done.op, done.context, start(&done.memory)),
+                        (op, u64::MAX, before)
+                    );
                 }
             }
             Ok(())

@@ -144,7 +144,9 @@ fn failing_registrations_and_transfers_change_nothing(cx: &Context) -> Outcome {
         return skip("the provider lacks READ and WRITE");
     }
     let rates = Rates { register_failure: 0.3, transfer_failure: 0.3, ..Rates::default() };
-    at_rates(cx, rates, |counts| [("failed", counts.failed_registrations + counts.failed_transfers)])
+    at_rates(cx, rates, |counts| {
+        [("failed", counts.failed_registrations + counts.failed_transfers)]
+    })
 }
 
 fn cuts_at_both_ends_during_recovery_change_nothing(cx: &Context) -> Outcome {
@@ -221,7 +223,8 @@ fn traffic_fails_over_in_mid_message_and_comes_back(cx: &Context) -> Outcome {
     let config = config.set("provider", &format!("{name},{spare}"))?;
     let [(faults, ours), (_, theirs)] = [1, 2].map(|seed| cx.breakable(&config, seed));
     let lead = |a: &mut Side, work: &mut Workload| {
-        let uses = |a: &mut Side, name| a.ep.peer(a.peer).map(|it| it.provider.as_deref() == Some(name));
+        let uses =
+            |a: &mut Side, name| a.ep.peer(a.peer).map(|it| it.provider.as_deref() == Some(name));
         lead_round(a, work)?;
         assert!(uses(a, name)?);
         faults.begin_outage_after(9);

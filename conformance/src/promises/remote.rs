@@ -31,7 +31,8 @@ fn on_both_kinds(
 fn reads_and_writes_touch_exactly_their_range(cx: &Context) -> Outcome {
     let most = (cx.info.limits.packet * 5000).min((1 << 20) + 1);
     let sizes = around(&[1, 8, 256, cx.info.limits.packet, cx.policies.eager_limit, most], 0, most);
-    let apply = |model: &mut [u8], len: usize| pattern::fill(len as u64, &mut model[len % 7..][..len]);
+    let apply =
+        |model: &mut [u8], len: usize| pattern::fill(len as u64, &mut model[len % 7..][..len]);
     on_both_kinds(
         cx,
         |a| {
@@ -117,7 +118,8 @@ fn a_range_or_right_outside_the_key_fails_that_operation_alone(cx: &Context) -> 
             let guessed = RemoteKey::from_bits(key.to_bits() ^ 1 << 40);
             fails(a.ep.read(peer, guessed, 0, &mut [0]), ErrorKind::Denied);
             let blocks = [0, end].map(|remote| Block { local: 0, remote, len: 8 });
-            let op = a.ep.post_write_batch(peer, key, vec![0; 8], blocks.into(), Some(Tag::new(5)), 0);
+            let op =
+                a.ep.post_write_batch(peer, key, vec![0; 8], blocks.into(), Some(Tag::new(5)), 0);
             fails(a.finish(op), ErrorKind::Denied);
             let blocks = vec![Block { local: 4, remote: 0, len: 8 }];
             let op = a.ep.post_read_batch(peer, key, vec![0; 8], blocks, None, 0);
@@ -151,7 +153,10 @@ fn no_write_lands_after_a_revoke(cx: &Context) -> Outcome {
                 a.ep.write(a.peer, key, 0, &bytes)?;
                 a.other.sync();
                 let refused = std::iter::repeat_with(|| a.ep.write(a.peer, key, 0, &bytes));
-                fails(refused.into_iter().find(Result::is_err).expect("endless"), ErrorKind::Denied);
+                fails(
+                    refused.into_iter().find(Result::is_err).expect("endless"),
+                    ErrorKind::Denied,
+                );
                 // The key of the next exposure may take its place, but is another key.
                 let next = a.key();
                 fails(a.ep.write(a.peer, key, 0, &bytes), ErrorKind::Denied);
@@ -305,7 +310,9 @@ fn an_endpoint_can_use_its_own_key(cx: &Context) -> Outcome {
     let mut bytes = [0; 4];
     ep.read(ep.id(), key, 3, &mut bytes)?;
     assert_eq!(&bytes, b"abcd");
-    assert!(ep.read_exposed(key, 13, &mut bytes).is_err() && ep.write_exposed(key, 13, &bytes).is_err());
+    assert!(
+        ep.read_exposed(key, 13, &mut bytes).is_err() && ep.write_exposed(key, 13, &bytes).is_err()
+    );
     fails(ep.write(ep.id(), key, 13, &bytes), ErrorKind::Denied);
     Ok(())
 }

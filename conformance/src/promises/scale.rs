@@ -105,7 +105,7 @@ fn peers_come_and_go_and_leave_nothing_behind(cx: &Context) -> Outcome {
         |_, lead| {
             let fabric = Fabric::open(cx.config.clone())?;
             let server = lead.swap(fabric.endpoint()?.address())?;
-            while let visit @ ..u64::MAX = lead.hear() {
+            while let Some(visit) = Some(lead.hear()).filter(|visit| *visit != u64::MAX) {
                 let mut ep = fabric.endpoint()?;
                 let peer = ep.connect(&server)?;
                 ep.send(peer, visit, &pattern::make(visit, len(visit)))?;

@@ -97,7 +97,7 @@ fn a_receiver_dropped_at_any_step_leaves_freed_memory_alone(cx: &Context) -> Out
             let (buffer, watcher) = watched(vec![0; len]);
             a.ep.probe(1)?;
             a.ep.post_recv(1, buffer, 0);
-            (0..step).for_each(|_| a.ep.progress());
+            (0..step).for_each(|_| _ = a.ep.progress());
             abandon(a, step)?;
             a.other.sync();
             stayed_untouched(&watcher);
@@ -122,7 +122,7 @@ fn a_sender_dropped_at_any_step_sends_all_or_nothing(cx: &Context) -> Outcome {
             let (buffer, watcher) = watched(pattern::make(1, len));
             a.other.sync();
             a.ep.post_send(a.peer, 1, buffer, 0);
-            (0..step * 10).for_each(|_| a.ep.progress());
+            (0..step * 10).for_each(|_| _ = a.ep.progress());
             abandon(a, step)?;
             stayed_untouched(&watcher);
             Ok(())

@@ -109,7 +109,12 @@ fn closing_before_the_connection_is_up_delivers_too(cx: &Context) -> Outcome {
 }
 
 /// Floods a peer that receives nothing, does `harm` to it, and closes.
-fn close_blocked(cx: &Context, harm: fn(&mut Side), deadline: Duration, kind: ErrorKind) -> Outcome {
+fn close_blocked(
+    cx: &Context,
+    harm: fn(&mut Side),
+    deadline: Duration,
+    kind: ErrorKind,
+) -> Outcome {
     cx.pair_with(
         [&cx.with("budget", "4 KiB")?; 2],
         |a| {

@@ -10,7 +10,7 @@ use std::{
 
 use weft::{Address, ErrorKind, Fabric, Name, Selector};
 
-use super::side::{expect, fails, names};
+use super::side::{departure, expect, fails, names};
 use crate::harness::{Context, Outcome, cases};
 
 cases![
@@ -54,6 +54,8 @@ fn junk_silence_and_wrong_keys_neither_get_in_nor_keep_a_client_out(cx: &Context
         assert_eq!(server.peer(joined)?.address, client.address(), "a stranger got in");
         expect(&mut server, Selector::ANY.from(joined), 1, 0)?;
         assert!(server.next_event().is_none(), "a stranger got in");
+        drop(client);
+        departure(&mut server, joined);
     }
     Ok(())
 }

@@ -49,7 +49,8 @@ fn sides_that_only_sleep_make_progress_at_every_window(cx: &Context) -> Outcome 
     };
     let receive = |side: &mut Side| {
         for tag in 0..600 {
-            let (envelope, bytes) = sleep_until(&mut side.ep, |ep| ep.try_recv_bytes(Selector::ANY))?;
+            let (envelope, bytes) =
+                sleep_until(&mut side.ep, |ep| ep.try_recv_bytes(Selector::ANY))?;
             assert!(envelope.tag == tag && bytes == pattern::make(tag, len(tag)), "{envelope:?}");
         }
         side.ep.post_recv_bytes(600, 0);
