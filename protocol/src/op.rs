@@ -43,21 +43,29 @@ pub struct Ticket {
     pub(crate) context: u64,
     pub(crate) taker: Taker,
     pub(crate) borrowed: bool,
+    pub(crate) confirmed: bool,
 }
 
 impl Ticket {
     /// For a blocking call: the completion is for [`Engine::take`], and the memory may be borrowed.
-    pub const BLOCKING: Self = Self { context: 0, taker: Taker::Direct, borrowed: true };
+    pub const BLOCKING: Self = Self { borrowed: true, ..Self::KEPT };
     /// For the engine's own operations, whose completions it takes by id.
-    pub(crate) const KEPT: Self = Self { context: 0, taker: Taker::Direct, borrowed: false };
+    pub(crate) const KEPT: Self =
+        Self { context: 0, taker: Taker::Direct, borrowed: false, confirmed: false };
     /// For an operation whose completion and memory are dropped.
-    pub const IGNORED: Self = Self { context: 0, taker: Taker::Nobody, borrowed: false };
+    pub const IGNORED: Self = Self { taker: Taker::Nobody, ..Self::KEPT };
+
+    /// Makes a send complete only once the peer has all of its bytes.
+    #[must_use]
+    pub fn confirmed(self) -> Self {
+        Self { confirmed: true, ..self }
+    }
 }
 
 impl From<u64> for Ticket {
     #[inline]
     fn from(context: u64) -> Self {
-        Self { context, taker: Taker::Queue, borrowed: false }
+        Self { context, taker: Taker::Queue, ..Self::KEPT }
     }
 }
 
@@ -121,6 +129,8 @@ pub(crate) struct Op {
     pub taker: Taker,
     /// The memory is a blocking call's, so no peer may write it without a local fence.
     pub borrowed: bool,
+    /// A send that stays pinned until the frames with its bytes are acknowledged.
+    pub confirmed: bool,
     /// The peer has a key to write the memory.
     pub exposed: bool,
     /// A receive that allocates its memory when the length is known.
@@ -151,6 +161,7 @@ impl Op {
             pins: 0,
             taker: Taker::Nobody,
             borrowed: false,
+            confirmed: false,
             exposed: false,
             allocates: false,
         }

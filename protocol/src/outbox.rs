@@ -72,6 +72,8 @@ pub(crate) struct Outbox {
     pub acked: u64,
     /// The numbers of the latest run of incidental frames.
     incidental: std::ops::Range<u64>,
+    /// Confirmed sends, each pinned until so many frames are acknowledged.
+    confirming: VecDeque<(u64, OpId)>,
     /// Present while the peer is resilient.
     pub log: Option<Log>,
 }
@@ -125,8 +127,18 @@ impl Engine {
 
     /// Queues a frame, pins its body, and sends what can be sent.
     pub(crate) fn enqueue(&mut self, p: usize, frame: &Frame, body: Body) {
+        self.enqueue_last(p, frame, body, None);
+    }
+
+    /// As [`enqueue`](Self::enqueue), for a frame that may hold the last bytes of a `send`.
+    pub(crate) fn enqueue_last(&mut self, p: usize, frame: &Frame, body: Body, send: Option<OpId>) {
         let outbox = &mut self.peers[p].outbox;
-        let awaited = matches!(body, Body::Held(..)) && outbox.log.is_some();
+        let confirmed = send.filter(|send| self.ops[*send].confirmed);
+        if let Some(send) = confirmed {
+            self.ops[send].pins += 1;
+            outbox.confirming.push_back((outbox.numbered() + 1, send));
+        }
+        let awaited = confirmed.is_some() || matches!(body, Body::Held(..)) && outbox.log.is_some();
         let head =
             Head::new(frame, body.as_slice().len(), awaited || matches!(frame, Frame::Ping {}));
         if let Some(op) = body.op() {
@@ -243,6 +255,8 @@ impl Engine {
         if let Some(log) = &mut outbox.log {
             log.release(fresh as usize, |body| released.extend(body.op()));
         }
+        let confirmed = outbox.confirming.partition_point(|(needed, _)| *needed <= outbox.acked);
+        released.extend(outbox.confirming.drain(..confirmed).map(|(_, send)| send));
         released.into_iter().for_each(|op| self.unpin(op));
         self.advance_flushes(p);
         self.watch(p);

@@ -120,7 +120,11 @@ impl Engine {
         let copied =
             envelope.len <= IN_PLACE || memory.allocation().is_none() || !self.is_adaptive(id);
         let op = self.ops.insert(ticket, memory, envelope, State::Waiting);
-        let bytes = self.ops[op].memory.as_slice().filter(|_| copied).map(NonNull::from);
+        let bytes = self.ops[op]
+            .memory
+            .as_slice()
+            .filter(|_| copied && !ticket.confirmed)
+            .map(NonNull::from);
         // SAFETY: sending at once touches no operation, so the bytes stay where they are.
         if let Some(bytes) = bytes
             && self.send_at_once(id, tag, unsafe { bytes.as_ref() })
@@ -207,7 +211,7 @@ impl Engine {
             None => Body::Owned(op.memory.to_vec().into()),
         };
         self.counters.eager_sends += 1;
-        self.enqueue(p, &Frame::Eager { tag }, body);
+        self.enqueue_last(p, &Frame::Eager { tag }, body, Some(id));
         self.finish(id);
         Ok(())
     }

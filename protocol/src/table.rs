@@ -59,6 +59,7 @@ impl Ops {
         self.len += 1;
         std::mem::forget(std::mem::replace(&mut op.memory, memory));
         (op.context, op.taker, op.borrowed) = (ticket.context, ticket.taker, ticket.borrowed);
+        op.confirmed = ticket.confirmed;
         (op.envelope, op.state) = (envelope, state);
         id
     }

@@ -132,10 +132,11 @@ impl Engine {
         let op = &mut self.ops[id];
         let (bytes, total) = (front(op.memory.range_at(range.start), most), op.envelope.len);
         let rest = range.start + bytes.len()..range.end;
-        self.enqueue(
+        self.enqueue_last(
             p,
             &Frame::Data { op: receive, offset: range.start, total },
             self.body_of(p, id, bytes),
+            rest.is_empty().then_some(id),
         );
         if rest.is_empty() {
             self.unpin(id);

@@ -97,6 +97,26 @@ impl Windows {
 impl Engine {
     /// Lets the holders of the returned key reach `memory`, until it is revoked.
     pub fn expose(&mut self, memory: Memory, rights: Rights) -> Result<RemoteKey, (Error, Memory)> {
+        let windows = &mut self.windows;
+        let mut key = NO_KEY;
+        while key == NO_KEY || windows.open.contains_key(&key) {
+            windows.made += 1;
+            key = windows.secret.hash_one(windows.made);
+        }
+        self.expose_as(RemoteKey(key), memory, rights).map(|()| RemoteKey(key))
+    }
+
+    /// As [`expose`](Self::expose), under a key that is neither zero nor in use.
+    pub fn expose_as(
+        &mut self,
+        key: RemoteKey,
+        memory: Memory,
+        rights: Rights,
+    ) -> Result<(), (Error, Memory)> {
+        if key.0 == NO_KEY || self.windows.open.contains_key(&key.0) {
+            let why = "this remote key is zero or in use; choose another, or revoke it first";
+            return Err((Error::new(ErrorKind::Invalid, why), memory));
+        }
         if memory.as_slice().is_none() {
             return Err((
                 Error::new(ErrorKind::Invalid, "exposed memory must be in one piece"),
@@ -106,14 +126,8 @@ impl Engine {
         if rights.intersects(Rights::WRITE | Rights::ATOMIC) && !memory.is_writable() {
             return Err((read_only(), memory));
         }
-        let windows = &mut self.windows;
-        let mut key = NO_KEY;
-        while key == NO_KEY || windows.open.contains_key(&key) {
-            windows.made += 1;
-            key = windows.secret.hash_one(windows.made);
-        }
-        windows.open.insert(
-            key,
+        self.windows.open.insert(
+            key.0,
             Window {
                 regions: Vec::new(),
                 memory,
@@ -122,7 +136,7 @@ impl Engine {
                 revoke: None,
             },
         );
-        Ok(RemoteKey(key))
+        Ok(())
     }
 
     /// Copies out of this endpoint's own exposed memory.

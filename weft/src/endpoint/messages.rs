@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use weft_core::{Error, ErrorKind, Memory, Result};
-use weft_protocol::{Claim, Completion, Engine, Envelope, OpId, PeerId, Selector, Tag};
+use weft_protocol::{Claim, Completion, Engine, Envelope, OpId, PeerId, Selector, Tag, Ticket};
 
 use super::{Endpoint, lend, lend_mut};
 
@@ -67,6 +67,19 @@ impl Endpoint {
     ) -> OpId {
         let (tag, memory) = (tag.into(), memory.into());
         self.enter().engine.post_send(peer, tag, memory, context.into())
+    }
+
+    /// As [`post_send`](Self::post_send), but completes only once the peer's endpoint has the whole
+    /// message, matched or not. Unlike a flush, it does not wait for earlier sends to be matched.
+    pub fn post_send_confirmed(
+        &mut self,
+        peer: PeerId,
+        tag: impl Into<Tag>,
+        memory: impl Into<Memory>,
+        context: u64,
+    ) -> OpId {
+        let (tag, memory) = (tag.into(), memory.into());
+        self.enter().engine.post_send(peer, tag, memory, Ticket::from(context).confirmed())
     }
 
     /// Waits until all that was sent to `peer` has been delivered to its endpoint.

@@ -31,6 +31,18 @@ impl Endpoint {
         self.enter().engine.expose(memory, rights)
     }
 
+    /// As [`expose`](Self::expose), under a key of the caller's choice, which must be neither zero
+    /// nor in use. Any peer that guesses the key has its rights.
+    pub fn expose_as(
+        &mut self,
+        key: RemoteKey,
+        memory: impl Into<Memory>,
+        rights: Rights,
+    ) -> Result<(), (Error, Memory)> {
+        let memory = memory.into();
+        self.enter().engine.expose_as(key, memory, rights)
+    }
+
     /// Copies out of this endpoint's own exposed memory, which peers may be writing.
     #[inline]
     pub fn read_exposed(&mut self, key: RemoteKey, offset: u64, buffer: &mut [u8]) -> Result<()> {
