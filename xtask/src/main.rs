@@ -8,6 +8,8 @@
 
 mod cargo;
 mod install;
+mod mpi;
+mod ofi;
 mod process;
 mod release;
 mod scoreboard;
@@ -19,6 +21,10 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Run libfabric programs and MPI jobs on the libfabric provider.
+    Mpi(mpi::Args),
+    /// Build the libfabric provider, `target/release/libweft-fi.so`.
+    Ofi(ofi::Args),
     /// Install and use Weft from outside the checkout, as a new user would.
     Release(release::Args),
     /// Measure Weft beside UCX, libfabric and the limits of this host.
@@ -29,6 +35,8 @@ enum Task {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::Mpi(args) => mpi::run(args),
+        Task::Ofi(args) => ofi::run(args),
         Task::Release(args) => release::run(args),
         Task::Scoreboard(args) => scoreboard::run(args),
         Task::Verbs(args) => verbs::run(args),

@@ -54,8 +54,13 @@ pub struct Args {
     profile: String,
 }
 
+/// Installs what the guest and the bindings need.
+pub fn install() -> Result<()> {
+    install::apt(&PACKAGES.split_whitespace().collect::<Vec<_>>())
+}
+
 pub fn run(args: Args) -> Result<()> {
-    install::apt(&PACKAGES.split_whitespace().collect::<Vec<_>>())?;
+    install()?;
     let pieces = if args.pieces.is_empty() { Piece::value_variants() } else { &args.pieces };
     let mut failed = Vec::new();
     for piece in pieces {

@@ -1,0 +1,173 @@
+//! `fi_domain`: the owner of its objects' state, and the one lock around it.
+
+use std::{
+    cell::UnsafeCell,
+    collections::HashMap,
+    ffi::c_int,
+    ptr::NonNull,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use slab::Slab;
+
+use crate::{
+    abi::*,
+    av,
+    call::{self, Close, Out, Result, ensure},
+    counter, cq, endpoint,
+    fabric::Fabric,
+    info::Request,
+    mr,
+    transfer::{self, Port},
+    wait::Watch,
+};
+
+#[repr(C)]
+pub struct Domain {
+    fid: fid_domain,
+    pub fabric: Arc<weft::Fabric>,
+    pub api_version: u32,
+    /// Whether we choose the keys of memory regions.
+    pub chooses_keys: bool,
+    /// Whether the application promised `FI_THREAD_DOMAIN`.
+    serialized: bool,
+    lock: Mutex<()>,
+    state: UnsafeCell<State>,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub ports: Slab<Port>,
+    pub sinks: Sinks,
+    pub vectors: Slab<av::Table>,
+    /// The regions that peers may reach, by key.
+    pub regions: HashMap<u64, mr::Region>,
+    pub local_regions: usize,
+    /// What some thread sleeps on.
+    pub armed: Vec<Sink>,
+    /// How many polls in a row found nothing.
+    pub idle: u32,
+}
+
+/// Where completions go.
+#[derive(Default)]
+pub struct Sinks {
+    pub queues: Slab<cq::Queue>,
+    pub counters: Slab<counter::Counts>,
+}
+
+/// The key of a queue or a counter.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sink {
+    Queue(usize),
+    Counter(usize),
+}
+
+impl Sinks {
+    #[inline]
+    pub fn watch(&mut self, sink: Sink) -> &mut Watch {
+        match sink {
+            Sink::Queue(key) => &mut self.queues[key].watch,
+            Sink::Counter(key) => &mut self.counters[key].watch,
+        }
+    }
+}
+
+impl Domain {
+    /// Runs a data transfer call, which takes no lock under `FI_THREAD_DOMAIN`.
+    #[inline(always)]
+    pub fn enter<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
+        self.run(!self.serialized, call)
+    }
+
+    /// Runs a control call. Those may race with each other under any threading model.
+    pub fn control<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
+        self.run(true, call)
+    }
+
+    #[inline(always)]
+    fn run<T>(&self, lock: bool, call: impl FnOnce(&mut State) -> T) -> T {
+        let _guard = lock.then(|| self.lock.lock().unwrap_or_else(PoisonError::into_inner));
+        // SAFETY: the lock or the application keeps other threads out, and no call nests.
+        let state = unsafe { &mut *self.state.get() };
+        let result = call(state);
+        if !state.armed.is_empty() {
+            state.serve_sleepers();
+        }
+        result
+    }
+}
+
+/// What C holds of an object on a domain: the structure `F` of the headers, then our part.
+#[repr(C)]
+pub struct Handle<F, T = ()> {
+    pub fid: F,
+    domain: NonNull<Domain>,
+    /// Its place in the domain's state.
+    pub key: usize,
+    pub own: T,
+}
+
+impl<F, T> Handle<F, T> {
+    pub fn new(fid: F, domain: &Domain, key: usize, own: T) -> Self {
+        Self { fid, domain: domain.into(), key, own }
+    }
+
+    #[inline(always)]
+    pub fn domain(&self) -> &Domain {
+        // SAFETY: a domain refuses to close while it has objects.
+        unsafe { self.domain.as_ref() }
+    }
+}
+
+impl Close for Domain {
+    fn release(&self) -> Result {
+        self.control(|State { ports, sinks, vectors, regions, local_regions, .. }| {
+            let others = sinks.queues.len() + sinks.counters.len() + *local_regions;
+            ensure(ports.len() + others + vectors.len() + regions.len() == 0, FI_EBUSY)
+        })
+    }
+}
+
+pub unsafe extern "C" fn open(
+    fabric: &Fabric,
+    info: Option<&fi_info>,
+    out: Out<*mut Domain>,
+    context: usize,
+) -> c_int {
+    call::open(out, || {
+        // SAFETY: `info` is as fi_getinfo(3) describes.
+        let attr = unsafe { Request::read(info.ok_or(FI_EINVAL)?) }.ok_or(FI_EINVAL)?.domain;
+        let ops = table!(fi_ops { close: call::close::<Domain>, bind: bind });
+        let fid = fid_domain {
+            fid: fid { fclass: FI_CLASS_DOMAIN, context, ops },
+            ops: table!(fi_ops_domain {
+                av_open: av::open,
+                cq_open: cq::open,
+                cntr_open: counter::open,
+                endpoint: endpoint::open,
+                query_atomic: transfer::atomic::query,
+            }),
+            mr: mr::CALLS,
+        };
+        Ok(Domain {
+            fid,
+            fabric: fabric.weft.clone(),
+            api_version: fabric.fid.api_version,
+            chooses_keys: attr.mr_mode & (FI_MR_PROV_KEY | FI_MR_BASIC) != 0,
+            serialized: attr.threading == FI_THREAD_DOMAIN,
+            lock: Mutex::default(),
+            state: UnsafeCell::default(),
+        })
+    })
+}
+
+/// Agrees to bind an event queue, on which nothing will be reported.
+pub fn accept_eq(other: Option<&fid>, flags: u64) -> Result {
+    ensure(other.is_some_and(|other| other.fclass == FI_CLASS_EQ), FI_EINVAL)?;
+    ensure(flags == 0, FI_EBADFLAGS)
+}
+
+pub extern "C" fn bind(_: &fid, other: Option<&fid>, flags: u64) -> c_int {
+    call::status(|| accept_eq(other, flags))
+}
