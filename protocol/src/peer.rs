@@ -97,6 +97,8 @@ struct Departed {
     error: Error,
     /// It had received everything.
     delivered: bool,
+    /// The last send or remote operation that its departure failed.
+    failed: Option<OpId>,
 }
 
 /// What outlasts each peer.
@@ -369,7 +371,7 @@ impl Engine {
         involved.sort_unstable();
         let mut delivered =
             peer.outbox.acked >= peer.outbox.owed() && peer.flushes.is_settled() && joined;
-        let mut quarantined = Vec::new();
+        let (mut quarantined, mut failed) = (Vec::new(), None);
         for op in involved {
             let Some(state) = self.ops.get_mut(op).filter(|op| !matches!(op.state, State::Done))
             else {
@@ -379,6 +381,7 @@ impl Engine {
                 self.posted.remove(selector, op);
             }
             delivered &= state.rank == 0;
+            failed = (state.rank != 0).then_some(op).or(failed);
             // All that pinned it went with the peer.
             state.pins = u32::from(state.exposed && peer.unfenced);
             if state.pins > 0 {
@@ -400,8 +403,15 @@ impl Engine {
         if self.roster.departed.len() == REMEMBERED {
             self.roster.departed.pop_front();
         }
-        self.roster.departed.push_back(Departed { id, error, delivered });
+        self.roster.departed.push_back(Departed { id, error, delivered, failed });
         self.news = true;
+    }
+
+    /// The loss of a peer that failed a send whose completion has not been taken, if there is one.
+    pub fn unreported_loss(&self) -> Result<()> {
+        let untaken = |op| self.ops.get(op).is_some();
+        let lost = self.roster.departed.iter().find(|peer| peer.failed.is_some_and(untaken));
+        lost.map_or(Ok(()), |peer| Err(peer.error.clone()))
     }
 
     /// Ends every peer at once. Only [`on_gone`](Self::on_gone) and outputs are of use afterwards.

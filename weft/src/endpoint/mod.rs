@@ -278,7 +278,7 @@ impl Endpoint {
             .into_iter()
             .map(|peer| (peer, inside.engine.post_flush(peer, Ticket::BLOCKING)))
             .collect();
-        let mut result = Ok(());
+        let mut result = inside.engine.unreported_loss();
         for (peer, flush) in flushes {
             let done = inside.wait(left(), |driver| driver.engine.take(flush));
             result = result.and(done.map_or_else(
