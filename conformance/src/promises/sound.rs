@@ -8,12 +8,13 @@ use std::{
 };
 
 use weft::{Buffer, ErrorKind, Rights, Selector};
+use weft_core::Capabilities;
 
 use super::side::{MOMENT, Side, departure, fails};
 use crate::{
     harness::{Context, Outcome, cases},
     pattern,
-    system::{PATIENCE, for_a_glance},
+    system::for_a_glance,
 };
 
 cases![
@@ -48,9 +49,16 @@ fn watched(bytes: Vec<u8>) -> (Buffer, Receiver<Vec<u8>>) {
 }
 
 #[track_caller]
-fn stayed_untouched(watcher: &Receiver<Vec<u8>>) {
-    let bytes = watcher.recv_timeout(PATIENCE).expect("the memory is freed in the end");
-    assert!(bytes == vec![FREED; bytes.len()], "memory was written after it was freed");
+fn stayed_untouched(watcher: &Receiver<Vec<u8>>, may_leak: bool) {
+    match watcher.try_recv() {
+        Ok(bytes) => assert!(bytes == vec![FREED; bytes.len()], "freed memory was written"),
+        Err(_) => assert!(may_leak, "memory that nobody could write was not freed"),
+    }
+}
+
+/// With no fence, a close that cannot wait for the peer's last word must leak what the peer may write.
+fn unfenced(cx: &Context) -> bool {
+    cx.has(Capabilities::WRITE) && !cx.has(Capabilities::FENCE) || cx.has(Capabilities::MAP)
 }
 
 /// Drops the endpoint, in a panic every other time.
@@ -100,7 +108,7 @@ fn a_receiver_dropped_at_any_step_leaves_freed_memory_alone(cx: &Context) -> Out
             (0..step).for_each(|_| _ = a.ep.progress());
             abandon(a, step)?;
             a.other.sync();
-            stayed_untouched(&watcher);
+            stayed_untouched(&watcher, unfenced(cx));
             Ok(())
         },
         |b| {
@@ -124,7 +132,7 @@ fn a_sender_dropped_at_any_step_sends_all_or_nothing(cx: &Context) -> Outcome {
             a.ep.post_send(a.peer, 1, buffer, 0);
             (0..step * 10).for_each(|_| _ = a.ep.progress());
             abandon(a, step)?;
-            stayed_untouched(&watcher);
+            stayed_untouched(&watcher, false);
             Ok(())
         },
         |b| {
@@ -194,8 +202,8 @@ fn memory_that_a_stopped_peer_could_write_is_not_freed_under_it(cx: &Context) ->
                 abandon(a, 0)?;
                 a.other.resume();
                 a.other.sync();
-                stayed_untouched(&exposed_watcher);
-                stayed_untouched(&received_watcher);
+                stayed_untouched(&exposed_watcher, unfenced(cx));
+                stayed_untouched(&received_watcher, unfenced(cx));
                 Ok(())
             },
             |b| {
