@@ -1,6 +1,6 @@
 //! Operations: what they own, and how each completes exactly once.
 
-use weft_core::{Error, Memory, Result};
+use weft_core::{Error, ErrorKind, Memory, Result};
 
 use crate::{Engine, Envelope, PeerId, Selector, Space, registration::Lease, remote::Request};
 
@@ -245,6 +245,8 @@ impl Engine {
     /// Ends `id` with `error`, unless it already has one.
     #[cold]
     pub(crate) fn fail(&mut self, id: OpId, error: Error) {
+        // Truncation says that the bytes which fit are there.
+        self.ops[id].error.take_if(|earlier| earlier.kind() == ErrorKind::Truncated);
         self.ops[id].error.get_or_insert(error);
         self.finish(id);
     }
