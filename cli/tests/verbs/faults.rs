@@ -3,13 +3,13 @@
 use std::{
     io::{Read, Write},
     process::{Child, Stdio},
+    sync::mpsc,
     thread,
     time::{Duration, Instant},
 };
 
 use crate::guest::*;
 
-/// Much more than the two commands and their pipes hold, so that a fault comes in mid-stream.
 const STRETCH: usize = 4 << 20;
 
 /// `weft cat` from one device to the other.
@@ -32,15 +32,21 @@ impl Cat {
         Self { client: client.unwrap(), listener: listener.unwrap(), stretches: 0 }
     }
 
-    /// Passes `len` bytes through. Once the first are out, calls `fault`, whose result lives until
-    /// all are. Also returns the longest wait for output.
+    /// Passes `len` bytes through, and calls `fault` as soon as the first are out. The last 64 KiB
+    /// go in only after that. Returns its result, and the longest wait for output.
     fn carry<T>(&mut self, len: usize, fault: impl FnOnce() -> T) -> (T, Duration) {
         self.stretches += 1;
         let sent = random(self.stretches, len);
         let input = self.client.stdin.as_mut().unwrap();
         let output = self.listener.stdout.as_mut().unwrap();
         thread::scope(|scope| {
-            scope.spawn(|| input.write_all(&sent).unwrap());
+            let ((front, back), (release, held)) =
+                (sent.split_at(len - (1 << 16)), mpsc::channel());
+            scope.spawn(move || {
+                input.write_all(front).unwrap();
+                held.recv().unwrap();
+                input.write_all(back).unwrap();
+            });
             let (mut got, mut chunks) = ([0; 1 << 16], sent.chunks(1 << 16));
             let mut check = |chunk: &[u8]| {
                 let start = Instant::now();
@@ -49,7 +55,9 @@ impl Cat {
                 start.elapsed()
             };
             check(chunks.next().unwrap());
-            (fault(), chunks.map(check).max().unwrap_or_default())
+            let fault = fault();
+            release.send(()).unwrap();
+            (fault, chunks.map(check).max().unwrap_or_default())
         })
     }
 
@@ -77,14 +85,15 @@ impl Drop for Cat {
     }
 }
 
-/// Streams over `provider` alone while `outage` runs, which returns once it has repaired the path.
-fn ride_out(provider: &str, outage: fn()) {
+/// Streams over `provider` alone, whose path is cut and then, three seconds later, repaired.
+fn ride_out<T: Send + 'static>(provider: &str, cut: fn() -> T, repair: fn(T)) {
     let mut cat = Cat::start(provider);
     let (outage, wait) = cat.carry(STRETCH, || {
-        let outage = thread::spawn(outage);
-        // Reading stops meanwhile, which holds the rest of the stream back until the path is dead.
-        thread::sleep(Duration::from_millis(1500));
-        outage
+        let cut = cut();
+        thread::spawn(move || {
+            thread::sleep(Duration::from_secs(3));
+            repair(cut);
+        })
     });
     outage.join().unwrap();
     println!("{provider}: the stream stood still for {wait:.1?}");
@@ -98,11 +107,7 @@ fn ride_out(provider: &str, outage: fn()) {
 fn cat_rides_out_the_loss_of_all_rdma_packets_for_a_while() {
     let _watchdog = enter();
     for provider in ["verbs:rc", "verbs:srq", "verbs:ud"] {
-        ride_out(provider, || {
-            let dead = Rule::new("drop");
-            while dead.bytes() == 0 {}
-            thread::sleep(Duration::from_secs(3));
-        });
+        ride_out(provider, || Rule::new("drop"), |dead| assert!(dead.bytes() > 0));
     }
 }
 
@@ -111,10 +116,11 @@ fn cat_rides_out_the_loss_of_all_rdma_packets_for_a_while() {
 fn cat_rides_out_the_device_being_deleted_and_added_again() {
     let _watchdog = enter();
     for provider in ["verbs:srq", "verbs:ud"] {
-        ride_out(provider, || {
-            sh("rdma link delete rxe1; ! rdma link show rxe1/1; sleep 3; \
-                rdma link add rxe1 type rxe netdev veth1");
-        });
+        ride_out(
+            provider,
+            || assert!(!sh("rdma link delete rxe1; rdma link show").contains("rxe1")),
+            |()| drop(sh("rdma link add rxe1 type rxe netdev veth1")),
+        );
     }
 }
 
@@ -122,13 +128,17 @@ fn cat_rides_out_the_device_being_deleted_and_added_again() {
 #[ignore = "needs the Soft-RoCE guest"]
 fn cat_rides_out_a_link_that_goes_down_and_up() {
     let _watchdog = enter();
-    ride_out("verbs:srq", || {
-        sh("ip link set veth1 down; sleep 4; ip link set veth1 up
+    ride_out(
+        "verbs:srq",
+        || sh("ip link set veth1 down"),
+        |_| {
+            sh("ip link set veth1 up
             ip route replace 192.0.2.0/24 dev veth1 metric 1
             ip route replace 198.51.100.0/24 dev veth0 metric 1
             ip neighbor replace 192.0.2.1 dev veth1 lladdr 02:00:00:00:00:01
             ip neighbor replace 198.51.100.1 dev veth0 lladdr 02:00:00:00:00:02");
-    });
+        },
+    );
 }
 
 #[test]
