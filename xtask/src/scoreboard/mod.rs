@@ -41,7 +41,7 @@ pub struct Args {
     #[arg(long, value_delimiter = ',')]
     sizes: Vec<usize>,
     /// Milliseconds for each measurement
-    #[arg(long, default_value_t = 50)]
+    #[arg(long, default_value_t = 40)]
     millis: u64,
     /// Chooses the odd sizes
     #[arg(long, default_value_t = 1)]

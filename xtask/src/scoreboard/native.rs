@@ -14,7 +14,7 @@ use super::{
 const K: usize = 1 << 10;
 const M: usize = 1 << 20;
 const SIZES: [usize; 10] = [0, 8, 256, K, 4 * K, 16 * K, 64 * K, M, 16 * M, 64 * M];
-const FEW: [usize; 3] = [8, 4 * K, M];
+const FEW: [usize; 2] = [8, M];
 
 pub fn rows(rig: &Rig) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
