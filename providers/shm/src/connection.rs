@@ -2,23 +2,29 @@
 
 use std::{
     os::fd::OwnedFd,
+    ptr::NonNull,
     sync::atomic::{Ordering, fence},
 };
 
-use weft_core::{Blob, ConnId, Error, ErrorKind, Result};
+use weft_core::{Blob, ConnId, Error, ErrorKind, Packet, Result};
 
 use crate::{
     area::Area,
     bell::Bell,
-    cpu::Barrier,
+    cpu::{self, Barrier},
     domain::Host,
-    layout::{self, SEGMENT, VERSION},
+    layout::{self, PACKET, SEGMENT, VERSION},
     process::Process,
     remote::Remote,
-    ring::{Consumer, Producer},
+    ring::{Consumer, Corrupt, Producer, Traffic},
     segment::{self, Segment},
     socket::Socket,
 };
+
+/// The most packets that one poll takes from one connection.
+const BATCH: usize = 64;
+/// How much must arrive unanswered to count as a stream. Below it, the sender may be waiting.
+const STREAM: usize = 128;
 
 /// An end that has not seen the other's blob yet. The leading end makes what the two share.
 pub struct Offer(Option<(Segment, Socket)>);
@@ -74,6 +80,8 @@ impl Offer {
             producer: Producer::new(outgoing, barrier),
             consumer: Consumer::new(layout::lane(area, !leads), barrier),
             marks: Marks::default(),
+            heard: 0,
+            crowding: false,
             remote: Remote::new(socket, layout::closed(area, !leads), process),
             bulk: outgoing.bulk,
             closed: layout::closed(area, leads),
@@ -106,6 +114,10 @@ pub struct Connection {
     pub producer: Producer,
     pub consumer: Consumer,
     pub marks: Marks,
+    /// Roughly how many cache lines have arrived since the last send.
+    heard: usize,
+    /// The last poll caught up with a stream.
+    crowding: bool,
     pub remote: Remote,
     bulk: Area,
     closed: Area,
@@ -122,6 +134,79 @@ impl Connection {
         if self.bell.ring(self.id_there) {
             self.remote.socket.wake();
         }
+    }
+
+    #[inline(always)]
+    fn traffic(&self) -> Traffic {
+        if self.heard == 0 { Traffic::Stream } else { Traffic::Turns }
+    }
+
+    /// Room for a packet. In the bulk area it starts `skew` bytes into a cache line.
+    #[inline(always)]
+    pub fn reserve(&mut self, len: usize, skew: usize) -> Option<NonNull<[u8]>> {
+        if self.traffic().inlines(len) {
+            self.producer.reserve_inline(len)
+        } else {
+            self.producer.reserve_bulk(len, skew)
+        }
+    }
+
+    /// Sends what was reserved. True if it went into the bulk area.
+    #[inline(always)]
+    pub fn commit(&mut self, len: usize, skew: usize) -> bool {
+        let traffic = self.traffic();
+        let inline = traffic.inlines(len);
+        let due = if inline {
+            self.producer.commit_inline(len)
+        } else {
+            self.producer.commit_bulk(len, skew, traffic)
+        };
+        if due {
+            self.announce();
+        }
+        (self.heard, self.crowding) = (0, false);
+        !inline
+    }
+
+    /// Lets go of the last packets, appends some more, and counts those.
+    #[inline(always)]
+    pub fn poll(
+        &mut self,
+        conn: ConnId,
+        alone: bool,
+        packets: &mut Vec<Packet>,
+    ) -> Result<usize, Corrupt> {
+        let taken = if self.marks.busy {
+            self.release();
+            // Right behind a streaming producer, each look would take the line that it is writing.
+            if self.crowding && alone {
+                cpu::hang_back();
+            }
+            self.consumer.take(BATCH, |bytes| packets.push(Packet { conn, bytes }))?
+        } else if self.consumer.is_ready() {
+            // After a pause one packet is likely all there is, and looking further is a cache miss.
+            let turns = self.heard == 0;
+            self.consumer.take(1, |bytes| {
+                if turns && bytes.len() > 24 {
+                    let start = bytes.cast::<u8>().as_ptr();
+                    (0..bytes.len()).step_by(64).for_each(|at| cpu::fetch(start.wrapping_add(at)));
+                    cpu::fetch(start.wrapping_add(bytes.len() - 1));
+                }
+                packets.push(Packet { conn, bytes });
+            })?
+        } else {
+            return Ok(0);
+        };
+        self.heard = self
+            .heard
+            .saturating_add(taken.packets + (taken.bulk as usize / 64).min(16 * taken.packets));
+        self.crowding = taken.caught_up
+            && taken.packets > 0
+            && self.heard > STREAM
+            && (taken.bulk as usize) < taken.packets * PACKET * 3 / 4;
+        self.marks.busy = taken.packets > 0;
+        self.marks.recent = true;
+        Ok(taken.packets)
     }
 
     /// Lets go of the packets that were taken.

@@ -1,18 +1,18 @@
 //! Cache hints, and the barrier whose whole cost falls on one side.
 
 use std::{
+    ptr::NonNull,
     sync::atomic::{Ordering::SeqCst, compiler_fence, fence},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
 /// Starts fetching the line at `address` for reading.
 #[inline(always)]
-#[allow(dead_code)]
 pub fn fetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults and changes no memory.
+    #[cfg(target_arch = "x86_64")]
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
     }
@@ -22,12 +22,42 @@ pub fn fetch(address: *const u8) {
 /// Starts taking the line at `address` from other cores, so that a later store need not wait.
 #[inline(always)]
 pub fn claim(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
     // SAFETY: as in `fetch`. The 64-bit processors that lack the instruction ignore it.
+    #[cfg(target_arch = "x86_64")]
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
+}
+
+/// Takes many lines from other cores by zeroing them. Unlike [`claim`], that moves none of their
+/// old contents.
+///
+/// # Safety
+/// `lines` may be overwritten.
+#[inline(always)]
+pub unsafe fn seize(lines: NonNull<[u8]>) {
+    // SAFETY: the caller's promise.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!(
+            "rep stosb",
+            inout("rdi") lines.cast::<u8>().as_ptr() => _,
+            inout("rcx") lines.len() => _,
+            in("al") 0u8,
+            options(nostack, preserves_flags),
+        );
+    }
+    let _ = lines;
+}
+
+/// Keeps this core off shared lines for a microsecond.
+#[cold]
+pub fn hang_back() {
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_micros(1) {
+        std::hint::spin_loop();
+    }
 }
 
 /// How the two ends order a store before a later load of what the other stores.

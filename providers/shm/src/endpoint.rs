@@ -10,22 +10,20 @@ use std::{
 use rustix::event::{Timespec, epoll};
 use slab::Slab;
 use weft_core::{
-    Access, Blob, CompletionQueue, ConnId, Endpoint, Error, ErrorKind, Events, Notice, Packet,
-    Posted, RemoteSpan, Result, Route, Span, Token,
+    Access, Blob, CompletionQueue, ConnId, Endpoint, Error, ErrorKind, Events, Notice, Posted,
+    RemoteSpan, Result, Route, Span, Token,
 };
 
 use crate::{
     bell::Bell,
     connection::{Connection, Offer},
     domain::Host,
-    layout::{BULK, INLINE, RING},
+    layout::{BULK, RING},
     remote,
     ring::Corrupt,
     segment::Segment,
 };
 
-/// The most packets that one poll takes from one connection.
-const BATCH: usize = 64;
 /// A poll visits no further connection once it has this many packets.
 const POLL: usize = 256;
 /// Watching this many rings costs less than the barrier that parks one.
@@ -112,16 +110,10 @@ impl ShmEndpoint {
         self.connections.get_mut(id.index())?.as_mut()
     }
 
-    /// Room for a packet. If it is large, the byte at `aligned` starts a cache line.
     #[inline(always)]
     fn room(&mut self, id: ConnId, len: usize, skew: usize) -> Option<&mut [u8]> {
         let connection = self.connections.get_mut(id.index())?.as_mut()?;
-        let room = if len <= INLINE {
-            connection.producer.reserve_inline(len)
-        } else {
-            enlist(&mut self.bulky, &mut connection.marks.bulky, id);
-            connection.producer.reserve_bulk(len, skew)
-        };
+        let room = connection.reserve(len, skew);
         if room.is_none() {
             enlist(&mut self.starved, &mut connection.marks.starved, id);
         }
@@ -131,14 +123,10 @@ impl ShmEndpoint {
 
     #[inline(always)]
     fn publish(&mut self, id: ConnId, len: usize, skew: usize) {
-        let Some(connection) = self.connection(id) else { return };
-        let due = if len <= INLINE {
-            connection.producer.commit_inline(len)
-        } else {
-            connection.producer.commit_bulk(len, skew)
-        };
-        if due {
-            connection.announce();
+        if let Some(Some(connection)) = self.connections.get_mut(id.index())
+            && connection.commit(len, skew)
+        {
+            enlist(&mut self.bulky, &mut connection.marks.bulky, id);
         }
     }
 
@@ -263,24 +251,12 @@ unsafe impl CompletionQueue for ShmEndpoint {
         if self.armed | self.bell.has_rung() {
             self.answer();
         }
-        let mut total = 0;
+        let (mut total, alone) = (0, self.watched.len() <= FEW);
         for (visited, &id) in self.watched.iter().enumerate() {
-            let connection = listed(&mut self.connections, id);
-            if connection.marks.busy {
-                connection.release();
-            } else if !connection.consumer.is_ready() {
-                continue;
-            }
-            // After a pause one packet is likely all there is, and looking further is a cache miss.
-            let most = if connection.marks.busy { BATCH } else { 1 };
-            let deliver = |bytes| events.packets.push(Packet { conn: id, bytes });
-            let count = match connection.consumer.take(most, deliver) {
-                Ok(count) => count,
+            match listed(&mut self.connections, id).poll(id, alone, &mut events.packets) {
+                Ok(count) => total += count,
                 Err(record) => return self.fail(id, corrupt(record), events),
-            };
-            connection.marks.busy = count > 0;
-            connection.marks.recent = true;
-            total += count;
+            }
             if total >= POLL {
                 self.watched.rotate_left(visited + 1);
                 break;
@@ -396,6 +372,7 @@ unsafe impl Endpoint for ShmEndpoint {
     }
 
     fn send(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> bool {
+        // Copies are fastest when the body starts a cache line.
         let (len, skew) = (head.len() + body.len(), head.len().wrapping_neg() % 64);
         let Some(room) = self.room(conn, len, skew) else { return false };
         let (front, back) = room.split_at_mut(head.len());

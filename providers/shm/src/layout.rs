@@ -8,11 +8,16 @@ pub const VERSION: u64 = 1;
 /// The bytes of records that one direction holds.
 pub const RING: u32 = 32 << 10;
 /// The largest packet that lies in its record.
-pub const INLINE: usize = 376;
+pub const INLINE: usize = 184;
 /// The bytes of larger packets that one direction holds.
 pub const BULK: u32 = 512 << 10;
 /// The largest packet.
 pub const PACKET: usize = 32 << 10;
+
+/// How many bytes of records the producer zeroes at a time.
+pub const STRIDE: u32 = 512;
+/// How much of the bulk area a conversation of small packets keeps to.
+pub const WINDOW: u32 = 32 << 10;
 
 /// Words that different ends write lie this far apart, since processors fetch lines in pairs.
 const APART: usize = 128;

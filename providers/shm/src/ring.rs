@@ -14,15 +14,26 @@ use crate::{
     area::Area,
     bell::{Duty, Request},
     cpu::{self, Barrier},
-    layout::{BULK, INLINE, PACKET, RING},
+    layout::{BULK, INLINE, PACKET, RING, STRIDE, WINDOW},
 };
 
 const LINE: u32 = 64;
 /// Records start at multiples of this.
 const SLOT: u32 = 32;
 const HEADER: usize = 8;
-/// How far the producer zeroes at a time.
-const STRIDE: u32 = if RING < 4096 { SLOT } else { 512 };
+/// Ordinary stores copy packets up to this size, and each waits for its line. Beyond it, `memcpy`
+/// replaces whole lines without fetching them.
+const STORED: u32 = 2048 + LINE;
+/// How far ahead a stream of such packets claims its lines.
+const AHEAD: u32 = 4096;
+
+// A header is the record's position, in the high half so that stray bytes hardly ever pass for
+// one, and then these fields above the packet's length.
+const SKEW_SHIFT: u32 = 24;
+/// The packet is in the bulk area, and starts its skew into a cache line.
+const IN_BULK: u64 = 1 << 30;
+/// The next such packet is at the start of the area.
+const REWIND: u64 = 1 << 31;
 
 /// The shared memory of one direction.
 #[derive(Clone, Copy)]
@@ -73,10 +84,27 @@ fn extent(len: usize, skew: usize) -> u32 {
     ((len + skew) as u32).next_multiple_of(LINE)
 }
 
-/// The header repeats its own position, so that stray bytes hardly ever pass for one.
-#[inline(always)]
-fn header(at: u32, len: usize, skew: usize) -> u64 {
-    u64::from(at) << 32 | (skew as u64) << 26 | len as u64
+/// The position at which the bulk area's next lap starts.
+fn next_lap(at: u32) -> u32 {
+    at.wrapping_add(BULK - 1) & !(BULK - 1)
+}
+
+/// What a packet is likely part of, which decides where it goes and which lines are prepared.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Traffic {
+    /// The ends take turns, so latency counts, and there is spare time after each send.
+    Turns,
+    /// One end sends packet after packet.
+    Stream,
+}
+
+impl Traffic {
+    /// Whether a packet of `len` bytes lies in its record. A waiting consumer's prefetcher keeps
+    /// pulling the lines after the one that it watches, so they would have to be taken back first.
+    #[inline(always)]
+    pub fn inlines(self, len: usize) -> bool {
+        len <= LINE as usize - HEADER || (self == Self::Stream && len <= INLINE)
+    }
 }
 
 /// The sending end.
@@ -87,6 +115,8 @@ pub struct Producer {
     tail: Position,
     /// Every slot from the head up to here is free and starts with zero.
     clean: u32,
+    /// How far lines of the bulk area have been claimed.
+    claimed: u32,
     /// The tail at the first refusal that the caller has not been told to retry.
     refused: Option<Position>,
     duty: Duty,
@@ -101,6 +131,7 @@ impl Producer {
             head: Position::default(),
             tail: Position::default(),
             clean: RING,
+            claimed: 0,
             refused: None,
             duty: Duty::new(lane.wants_packets, barrier),
             request: Request::new(lane.wants_room),
@@ -120,20 +151,16 @@ impl Producer {
     /// Publishes what `reserve_inline` lent. True if the consumer's bell must be rung.
     #[inline(always)]
     pub fn commit_inline(&mut self, len: usize) -> bool {
-        self.publish(len, 0, after(self.head.record, len))
+        self.publish(len as u64, after(self.head.record, len))
     }
 
     /// Room for a larger packet, which starts `skew` bytes into a cache line.
     #[inline]
     pub fn reserve_bulk(&mut self, len: usize, skew: usize) -> Option<NonNull<[u8]>> {
         assert!(len <= PACKET && skew < LINE as usize, "a packet of {len} bytes is too large");
-        let need = extent(len, skew);
-        if self.bulk_room() < need {
-            self.read_tail();
-            if self.bulk_room() < need {
-                self.refused.get_or_insert(self.tail);
-                return None;
-            }
+        if !self.has_bulk(extent(len, skew)) {
+            self.refused.get_or_insert(self.tail);
+            return None;
         }
         // SAFETY: the slack holds a packet that starts in the last line.
         self.has_slots(after(self.head.record, 0))
@@ -142,17 +169,51 @@ impl Producer {
 
     /// Publishes what `reserve_bulk` lent. True if the consumer's bell must be rung.
     #[inline]
-    pub fn commit_bulk(&mut self, len: usize, skew: usize) -> bool {
-        self.head.bulk = self.head.bulk.wrapping_add(extent(len, skew));
-        self.publish(len, skew, after(self.head.record, 0))
+    pub fn commit_bulk(&mut self, len: usize, skew: usize, traffic: Traffic) -> bool {
+        let size = extent(len, skew);
+        let mut fields = IN_BULK | (skew as u64) << SKEW_SHIFT | len as u64;
+        self.head.bulk = self.head.bulk.wrapping_add(size);
+        // A conversation needs little room, so it goes back to pages that are in memory already.
+        let window = WINDOW.max(size.saturating_mul(8));
+        if traffic == Traffic::Turns
+            && self.head.bulk % BULK >= window
+            && self.has_bulk(BULK - self.head.bulk % BULK + window / 2)
+        {
+            fields |= REWIND;
+            self.head.bulk = next_lap(self.head.bulk);
+        }
+        let due = self.publish(fields, after(self.head.record, 0));
+        self.prepare(size, traffic);
+        due
+    }
+
+    /// Takes over the lines for the next packet, guessing that it is of the same size.
+    #[inline(always)]
+    fn prepare(&mut self, size: u32, traffic: Traffic) {
+        let (head, turns) = (self.head.bulk, traffic == Traffic::Turns);
+        if size <= STORED {
+            let reach = if turns { size } else { AHEAD };
+            let done = self.claimed.wrapping_sub(head);
+            if self.has_bulk(reach) {
+                let from = if turns || done > reach { 0 } else { done };
+                for ahead in (from..reach).step_by(LINE as usize) {
+                    cpu::claim(self.lane.bulk.hint((head.wrapping_add(ahead) % BULK) as usize));
+                }
+                self.claimed = head.wrapping_add(reach);
+            }
+        // A full packet is followed at once by the rest of its message.
+        } else if turns && (size as usize) < PACKET && self.has_bulk(size) {
+            // SAFETY: this room is free, and the slack holds it.
+            unsafe { cpu::seize(self.lane.bulk.bytes((head % BULK) as usize, size as usize)) };
+        }
     }
 
     #[inline(always)]
-    fn publish(&mut self, len: usize, skew: usize, next: u32) -> bool {
+    fn publish(&mut self, fields: u64, next: u32) -> bool {
         let at = self.head.record;
+        let header = u64::from(at) << 32 | fields;
         // SAFETY: a slot of the ring. `Consumer::peek` acquires the store.
-        unsafe { self.lane.records.word((at % RING) as usize) }
-            .store(header(at, len, skew), Release);
+        unsafe { self.lane.records.word((at % RING) as usize) }.store(header, Release);
         self.head.record = next;
         if self.clean.wrapping_sub(next) < STRIDE {
             self.clean_ahead();
@@ -206,8 +267,13 @@ impl Producer {
     }
 
     #[inline(always)]
-    fn bulk_room(&self) -> u32 {
-        BULK.saturating_sub(self.head.bulk.wrapping_sub(self.tail.bulk))
+    fn has_bulk(&mut self, size: u32) -> bool {
+        let fits =
+            |ring: &Self| BULK.saturating_sub(ring.head.bulk.wrapping_sub(ring.tail.bulk)) >= size;
+        fits(self) || {
+            self.read_tail();
+            fits(self)
+        }
     }
 
     #[inline(always)]
@@ -230,8 +296,18 @@ impl Producer {
 }
 
 /// A header that no producer wrote.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub struct Corrupt(pub u64);
+
+/// What one [`Consumer::take`] found.
+#[derive(Default)]
+pub struct Taken {
+    pub packets: usize,
+    /// The bytes of them in the bulk area.
+    pub bulk: u32,
+    /// It stopped for want of records.
+    pub caught_up: bool,
+}
 
 /// The receiving end.
 pub struct Consumer {
@@ -266,43 +342,46 @@ impl Consumer {
         self.peek(self.next.record) != 0
     }
 
-    /// Hands over up to `most` packets, each readable until the next `release`, and counts them.
-    /// It stops early so as not to hold much of the bulk area.
+    /// Hands over up to `most` packets, each readable until the next `release`. It stops early so
+    /// as not to hold much of the bulk area.
     #[inline(always)]
     pub fn take(
         &mut self,
         most: usize,
         mut deliver: impl FnMut(NonNull<[u8]>),
-    ) -> Result<usize, Corrupt> {
-        let (mut at, mut count) = (self.next, 0);
-        while count < most {
-            let word = self.peek(at.record);
-            if word == 0 {
+    ) -> Result<Taken, Corrupt> {
+        let (mut at, mut taken) = (self.next, Taken::default());
+        while taken.packets < most && taken.bulk < BULK / 8 {
+            let header = self.peek(at.record);
+            if header == 0 {
+                taken.caught_up = true;
                 break;
             }
-            count += 1;
-            let small = word ^ header(at.record, 0, 0);
-            if small.wrapping_sub(1) < INLINE as u64 {
+            taken.packets += 1;
+            let fields = header ^ u64::from(at.record) << 32;
+            if fields.wrapping_sub(1) < INLINE as u64 {
                 let start = (at.record % RING) as usize + HEADER;
                 // SAFETY: the length was checked, and the slack holds such a record.
-                deliver(unsafe { self.lane.records.bytes(start, small as usize) });
-                at.record = after(at.record, small as usize);
+                deliver(unsafe { self.lane.records.bytes(start, fields as usize) });
+                at.record = after(at.record, fields as usize);
                 continue;
             }
-            let (len, skew) = (small as usize % (1 << 26), (small >> 26) as usize);
-            if small >> 32 != 0 || len <= INLINE || len > PACKET {
-                return Err(Corrupt(word));
+            let len = fields as usize % (1 << SKEW_SHIFT);
+            let skew = (fields >> SKEW_SHIFT) as usize % LINE as usize;
+            if fields >> 32 != 0 || fields & IN_BULK == 0 || len == 0 || len > PACKET {
+                return Err(Corrupt(header));
             }
-            // SAFETY: the length and the skew were checked, and the slack holds such a packet.
+            // SAFETY: the length was checked, and the slack holds such a packet.
             deliver(unsafe { self.lane.bulk.bytes((at.bulk % BULK) as usize + skew, len) });
+            taken.bulk += extent(len, skew);
             at.record = after(at.record, 0);
             at.bulk = at.bulk.wrapping_add(extent(len, skew));
-            if at.bulk.wrapping_sub(self.next.bulk) >= BULK / 8 {
-                break;
+            if fields & REWIND != 0 {
+                at.bulk = next_lap(at.bulk);
             }
         }
         self.next = at;
-        Ok(count)
+        Ok(taken)
     }
 
     /// Lets go of every packet taken. True if the producer's bell must be rung.
