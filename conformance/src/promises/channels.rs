@@ -164,7 +164,7 @@ fn channels_beyond_the_lane_limit_are_emulated(cx: &Context) -> Outcome {
         let channels = (0..limit as u64 + 2).map(open).collect::<Result<Vec<_>>>()?;
         let mut lanes = 0;
         for (seed, channel) in (0..).zip(channels) {
-            exchange(side, (channel, 64), seed, 64)?;
+            exchange(side, (channel, 64), seed % 3, 64)?;
             lanes += usize::from(side.ep.is_lane(channel)? == Some(true));
         }
         assert_eq!(lanes, limit);

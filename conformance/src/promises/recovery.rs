@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use weft::{Atomic, AtomicOp, ChannelId, Config, RemoteKey, Result, Rights};
+use weft::{Atomic, AtomicOp, Config, RemoteKey, Result, Rights};
 use weft_core::Capabilities;
 
 use super::{channels::exchange, side::Side};
@@ -29,7 +29,7 @@ struct Workload {
     len: usize,
     eager: usize,
     key: RemoteKey,
-    channel: ChannelId,
+
     rounds: u64,
 }
 
@@ -38,7 +38,7 @@ impl Workload {
         let eager = cx.policies.eager_limit;
         let len = eager + cx.info.limits.packet.min(1 << 16) * 2 + 1;
         side.share(side.memory(kind, vec![0; 8 + len])?, Rights::all())?;
-        Ok(Self { len, eager, key: side.key(), channel: side.channel(1, len)?, rounds: 0 })
+        Ok(Self { len, eager, key: side.key(), rounds: 0 })
     }
 
     fn round(&mut self, side: &mut Side) -> Result<()> {
@@ -52,7 +52,12 @@ impl Workload {
         side.ep.post_write(peer, key, 8, pattern::make(round, len), 0);
         let add = side.ep.post_atomic(peer, key, 0, Atomic::u64(AtomicOp::Add(1)), 0);
         let read = side.ep.post_read(peer, key, 8, vec![0; len], 0);
-        exchange(side, (self.channel, len), round, if round % 2 == 0 { len } else { 8 })?;
+        // A new channel each round, because a lane that was cut stays emulated.
+        let channel = side.ep.open_channel(peer, 1, len)?;
+        for (seed, size) in [(round, len), (0, 8)] {
+            exchange(side, (channel, len), seed, size)?;
+        }
+        side.ep.close_channel(channel);
         messages.into_iter().try_for_each(|(tag, len)| side.expect_next(tag, len))?;
         assert_eq!(side.finish(add)?.envelope.data, Some(round), "an atomic was lost or doubled");
         pattern::check(round, &side.finish(read)?.memory.into_vec());
