@@ -45,7 +45,7 @@ impl Pool {
 /// The receiver's record of one sender.
 #[derive(Default)]
 pub(crate) struct Account {
-    granted: usize,
+    pub granted: usize,
     pub stored: usize,
     /// How much the sender should have in hand. It is topped up at half.
     window: usize,

@@ -222,11 +222,17 @@ impl Engine {
                 // The user is about to post the next receive. Left where it is, a message is copied once.
                 break;
             }
-            rail.cursor += 1;
+            let purpose = rail.use_of(packet.conn);
+            if let Use::Live(p) = purpose
+                && self.receive_run(index, p)
+            {
+                continue;
+            }
+            self.rails[index].cursor += 1;
             // SAFETY: the provider is not polled or armed while a packet is handled, and a
             // connection is closed only once its packet has been read.
             let bytes = unsafe { packet.bytes.as_ref() };
-            let (p, checked) = match rail.use_of(packet.conn) {
+            let (p, checked) = match purpose {
                 Use::Live(p) => (p, self.on_packet(p, bytes)),
                 Use::Opening(p) => (p, self.on_opening_packet(p, index, packet.conn, bytes)),
                 Use::Closed | Use::Lane(_) => continue,

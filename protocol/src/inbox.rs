@@ -5,7 +5,7 @@ use std::{ptr::NonNull, time::Duration};
 use weft_core::ConnId;
 
 use crate::{
-    Engine, OpId, Tag,
+    Engine, OpId,
     codec::Field,
     engine::{Checked, Violation},
     wire::{Frame, MAX_BODY, Piece, Prefix, eager},
@@ -51,13 +51,6 @@ pub(crate) struct Inbox {
 }
 
 impl Inbox {
-    /// The parts of `packet`, if it is the next one and holds a whole eager message.
-    #[inline(always)]
-    pub fn whole_message<'a>(&self, packet: &'a [u8]) -> Option<(Prefix, Tag, &'a [u8])> {
-        let (prefix, tag, body) = eager::get(packet)?;
-        (self.sink.is_none() && prefix.body as usize == body.len()).then_some((prefix, tag, body))
-    }
-
     /// The peer has just been told `frames`.
     pub fn acknowledged(&mut self) {
         (self.unacked, self.ack_due, self.ack_at) = (0, false, None);
@@ -66,12 +59,13 @@ impl Inbox {
 
 impl Engine {
     /// Acts on one packet of a live connection.
-    #[inline(always)]
+    #[inline(never)]
     pub(crate) fn on_packet(&mut self, p: usize, packet: &[u8]) -> Checked {
-        if let Some((prefix, tag, body)) = self.peers[p].inbox.whole_message(packet) {
-            self.on_whole_message(p, tag, body)?;
-            self.count_frame(p, prefix);
-            return Ok(());
+        if self.peers[p].inbox.sink.is_none()
+            && let Some((tag, body)) = eager::plain(packet)
+        {
+            self.count_frames(p, 1, body.len(), false);
+            return self.on_whole_message(p, tag, body);
         }
         self.on_other_packet(p, packet)
     }
@@ -86,12 +80,16 @@ impl Engine {
             let len = prefix.body as usize;
             let target = match frame {
                 _ if len > MAX_BODY => return Err(Violation("sent an oversized frame")),
+                Frame::Eager { tag } if len == packet.len() => {
+                    self.count_frames(p, 1, len, prefix.urgent);
+                    return self.on_whole_message(p, tag, packet);
+                }
                 Frame::Eager { tag } => self.on_message_start(p, tag, len)?,
                 Frame::Data { op, offset, total } => self.on_data(p, op, offset, len, total)?,
                 Frame::Put { piece, last } => self.on_put(p, piece, len, last)?,
                 _ if len > MAX_NOTE => return Err(Violation("sent an oversized control frame")),
                 _ if len == packet.len() => {
-                    self.count_frame(p, prefix);
+                    self.count_frames(p, 1, prefix.body as usize, prefix.urgent);
                     return self.on_frame(p, frame, packet);
                 }
                 _ => Target::Note(Box::new(frame), vec![0; len]),
@@ -164,7 +162,7 @@ impl Engine {
         let Some(Sink { target, done, prefix }) = self.peers[p].inbox.sink.take_if(whole) else {
             return Ok(());
         };
-        self.count_frame(p, prefix);
+        self.count_frames(p, 1, prefix.body as usize, prefix.urgent);
         match target {
             Target::Op(op, _) => {
                 self.moved(p, op, done);
@@ -178,13 +176,13 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(crate) fn count_frame(&mut self, p: usize, prefix: Prefix) {
+    pub(crate) fn count_frames(&mut self, p: usize, count: usize, bytes: usize, urgent: bool) {
         let peer = &mut *self.peers[p];
-        peer.inbox.frames += 1;
-        if peer.outbox.log.is_some() || prefix.urgent {
+        peer.inbox.frames += count as u64;
+        if peer.outbox.log.is_some() || urgent {
             let inbox = &mut peer.inbox;
-            inbox.unacked += prefix.body as usize + FRAME_WEIGHT;
-            if prefix.urgent || inbox.unacked >= ACK_BYTES {
+            inbox.unacked += bytes + count * FRAME_WEIGHT;
+            if urgent || inbox.unacked >= ACK_BYTES {
                 inbox.ack_due = true;
                 self.stir(p);
             } else if inbox.ack_at.is_none() {

@@ -8,7 +8,7 @@
 //! | driving | `engine`, `op`, `table`, `rail`, `flight`, `stats`, `policy` |
 //! | peers | `peer`, `meeting` |
 //! | frames | `wire`, `codec`, `outbox`, `inbox`, `replay`, `datagram` |
-//! | messages | `send`, `receive`, `matching`, `store`, `probe`, `catch`, `cancel`, `abandon`, `flush` |
+//! | messages | `send`, `receive`, `express`, `matching`, `store`, `probe`, `catch`, `cancel`, `abandon`, `flush` |
 //! | flow control | `credit`, `seek` |
 //! | large messages | `rendezvous`, `transfer`, `registration` |
 //! | beyond messages | `remote`, `channel` |
@@ -21,6 +21,7 @@ mod codec;
 mod credit;
 mod datagram;
 mod engine;
+mod express;
 mod flight;
 mod flush;
 mod inbox;

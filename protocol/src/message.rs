@@ -151,7 +151,7 @@ impl Selector {
     }
 
     /// Whether it accepts a message with `tag` from `peer`.
-    #[inline]
+    #[inline(always)]
     pub fn matches(&self, peer: PeerId, tag: Tag) -> bool {
         (self.bits ^ tag.bits) & !self.ignore == 0 && self.space == tag.space && self.admits(peer)
     }

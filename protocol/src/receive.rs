@@ -10,7 +10,6 @@ use crate::{
     inbox::Target,
     matching::Match,
     op::{Receiving, State},
-    rail::Use,
     send::copy_small,
     store::Payload,
     wire::Exported,
@@ -29,40 +28,6 @@ impl Engine {
             self.fail(op, read_only());
         }
         op
-    }
-
-    /// Polls up to `patience_ns` for the next packet, and receives it straight into `into` if it
-    /// is a whole message for `selector` that nothing else has a right to. Otherwise it does nothing.
-    #[inline(always)]
-    pub fn recv_at_once(
-        &mut self,
-        selector: Selector,
-        into: &mut [u8],
-        patience_ns: u32,
-    ) -> Option<Envelope> {
-        if !self.posted.is_empty()
-            || self.probes.is_busy()
-            || self.unmatched.find(&selector).is_some()
-        {
-            return None;
-        }
-        let rail = self.await_events(patience_ns)?;
-        let rail = &mut self.rails[rail];
-        let packet = *rail.events.packets.get(rail.cursor)?;
-        let Use::Live(p) = rail.use_of(packet.conn) else { return None };
-        let peer = &*self.peers[p];
-        // SAFETY: the provider has not been polled or armed since it reported the packet.
-        let (prefix, tag, body) = peer.inbox.whole_message(unsafe { packet.bytes.as_ref() })?;
-        let envelope = Envelope::new(peer.id, tag, body.len());
-        let into = into.get_mut(..body.len()).filter(|_| selector.matches(peer.id, tag))?;
-        rail.cursor += 1;
-        copy_small(into, body);
-        self.counters.messages_received += 1;
-        self.counters.bytes_copied_in += body.len() as u64;
-        self.count_frame(p, prefix);
-        let checked = self.spend(p, body.len() + OVERHEAD).map(|()| self.refill(p));
-        self.judge(p, checked);
-        Some(envelope)
     }
 
     /// Posts a receive that allocates as much memory as its message needs.

@@ -164,7 +164,6 @@ impl Head {
 
 /// [`Frame::Eager`] as whole words, for the path that small messages take.
 pub(crate) mod eager {
-    use super::Prefix;
     use crate::{Space, Tag};
 
     const KIND: u8 = 1;
@@ -176,7 +175,7 @@ pub(crate) mod eager {
         SHORT_HEAD + if tag.data.is_some() { 8 } else { 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put(head: &mut [u8], tag: Tag, body: usize) {
         let kind =
             u64::from(KIND) | u64::from(tag.space.0) << 8 | u64::from(tag.data.is_some()) << 16;
@@ -187,21 +186,19 @@ pub(crate) mod eager {
         }
     }
 
-    /// The prefix, the tag and the rest of `packet`, if it starts an eager message.
-    #[inline]
-    pub fn get(packet: &[u8]) -> Option<(Prefix, Tag, &[u8])> {
-        let (first, rest) = packet.split_first_chunk()?;
-        let (bits, mut rest) = rest.split_first_chunk()?;
-        let first = u64::from_le_bytes(*first);
-        if (first >> 40) as u8 != KIND {
-            return None;
-        }
-        let mut tag = Tag::new(u64::from_le_bytes(*bits)).in_space(Space((first >> 48) as u8));
+    /// The tag and the body of `packet`, if it is a whole eager message that is not urgent.
+    #[inline(always)]
+    pub fn plain(packet: &[u8]) -> Option<(Tag, &[u8])> {
+        let (head, mut body) = packet.split_first_chunk::<SHORT_HEAD>()?;
+        let first = u64::from_le_bytes(*head.first_chunk()?);
+        let mut tag =
+            Tag::new(u64::from_le_bytes(*head.last_chunk()?)).in_space(Space((first >> 48) as u8));
         if first >> 56 != 0 {
-            let (data, after) = rest.split_first_chunk()?;
-            (tag.data, rest) = (Some(u64::from_le_bytes(*data)), after);
+            let (data, rest) = body.split_first_chunk()?;
+            (tag.data, body) = (Some(u64::from_le_bytes(*data)), rest);
         }
-        Some((Prefix { urgent: first as u8 != 0, body: (first >> 8) as u32 }, tag, rest))
+        let expected = (body.len() as u64) << 8 | u64::from(KIND) << 40;
+        if first << 16 == expected << 16 { Some((tag, body)) } else { None }
     }
 }
 
@@ -244,9 +241,14 @@ mod tests {
             let mut head = vec![0; eager::head_len(tag)];
             eager::put(&mut head, tag, 0x0a_0b0c);
             assert_eq!(head, Head::new(&Frame::Eager { tag }, 0x0a_0b0c, false).as_slice());
-            let urgent = Head::new(&Frame::Eager { tag }, 5, true);
-            let (prefix, read, rest) = eager::get(urgent.as_slice()).unwrap();
-            assert_eq!((prefix.urgent, prefix.body, read, rest.len()), (true, 5, tag, 0));
+            let packet = |len, urgent| {
+                [Head::new(&Frame::Eager { tag }, len, urgent).as_slice(), b"abc"].concat()
+            };
+            assert_eq!(eager::plain(&packet(3, false)), Some((tag, &b"abc"[..])));
+            assert_eq!(
+                (eager::plain(&packet(3, true)), eager::plain(&packet(4, false))),
+                (None, None)
+            );
         }
     }
 

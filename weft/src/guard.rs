@@ -89,13 +89,20 @@ impl<T> Guarded<T> {
     pub unsafe fn enter(&self, attend: impl FnOnce(&mut T, Requests)) -> Entry<'_, T> {
         self.inside.store(true, Relaxed);
         compiler_fence(SeqCst);
-        let mut entry = Entry(self);
+        let entry = Entry(self);
         // Acquires the release at the end of a visit.
         if self.flags.load(Acquire) != 0 {
-            let requests = self.wait_for_visitor();
-            attend(&mut entry, requests);
+            self.enter_slowly(attend);
         }
         entry
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn enter_slowly(&self, attend: impl FnOnce(&mut T, Requests)) {
+        let requests = self.wait_for_visitor();
+        // SAFETY: the owner is inside, and the visitor has left.
+        attend(unsafe { &mut *self.value.get() }, requests);
     }
 
     #[cold]

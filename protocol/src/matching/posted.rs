@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::index::{Index, Shape};
-use crate::{OpId, PeerId, Selector, Space, Tag};
+use crate::{OpId, PeerId, Selector, Tag};
 
 /// Empty indexes beyond this many are freed.
 const SPARE_INDEXES: usize = 8;
@@ -36,23 +36,21 @@ impl Posted {
         self.fresh.push_back((selector, op));
     }
 
-    /// Finds the oldest receive for a message, and takes it if its serial is below `horizon`.
+    /// The oldest receive of all, if it accepts a message and was never overtaken.
     #[inline(always)]
-    pub fn take(&mut self, peer: PeerId, tag: Tag, horizon: u64) -> Match {
-        match self.fresh.front() {
-            Some(&(ref selector, op))
-                if self.indexed == 0 && selector.matches(peer, tag) && op.serial < horizon =>
-            {
-                self.fresh.pop_front();
-                Match::Taken(op)
-            }
-            _ => self.search(peer, tag.space, tag.bits, horizon),
-        }
+    pub fn next_for(&self, peer: PeerId, tag: Tag) -> Option<OpId> {
+        let (selector, op) = self.fresh.front()?;
+        if self.indexed == 0 && selector.matches(peer, tag) { Some(*op) } else { None }
     }
 
-    #[inline(never)]
-    fn search(&mut self, peer: PeerId, space: Space, bits: u64, horizon: u64) -> Match {
-        let tag = Tag::new(bits).in_space(space);
+    /// Removes the receive that [`next_for`](Self::next_for) gave.
+    #[inline(always)]
+    pub fn pop(&mut self) {
+        self.fresh.pop_front();
+    }
+
+    /// Finds the oldest receive for a message, and takes it if its serial is below `horizon`.
+    pub fn take(&mut self, peer: PeerId, tag: Tag, horizon: u64) -> Match {
         if self.indexed > 0 {
             let found = self.take_indexed(peer, tag, horizon);
             if found != Match::None {

@@ -63,6 +63,14 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
+    /// # Safety
+    /// No other entry of this owner is alive.
+    #[inline(always)]
+    unsafe fn enter(&self) -> Entry<'_, Driver> {
+        // SAFETY: the caller's promise, and there is one owner.
+        unsafe { self.shared.driver.enter(|driver, requests| self.attend(driver, requests)) }
+    }
+
     pub fn resume(&self) {
         self.fabric.0.service.resume(self.key);
     }
@@ -76,6 +84,7 @@ impl Owner {
             driver.chores(Instant::now());
             driver.progress();
             driver.engine.flush_batches();
+            driver.tell_user();
             self.shared.batches.store(driver.engine.batches(), Relaxed);
         }
     }
@@ -144,9 +153,14 @@ impl Endpoint {
     pub(crate) fn enter(&mut self) -> Inside<'_> {
         let owner = &self.owner;
         // SAFETY: only this endpoint enters, and the entry borrows it exclusively.
-        let entry =
-            unsafe { owner.shared.driver.enter(|driver, requests| owner.attend(driver, requests)) };
-        Inside { entry, owner, crowding: &mut self.crowding }
+        Inside { entry: unsafe { owner.enter() }, owner, crowding: &mut self.crowding }
+    }
+
+    /// Enters with nothing to do on the way out, which lets a completion be built in its final place.
+    #[inline(always)]
+    fn enter_quietly(&mut self) -> Entry<'_, Driver> {
+        // SAFETY: as in `enter`.
+        unsafe { self.owner.enter() }
     }
 
     /// Posts an operation and waits for it, cancelling it after `timeout`. The engine has no use of
@@ -188,17 +202,18 @@ impl Endpoint {
     /// The next completion, after one round of progress if none was waiting.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
-        let mut inside = self.enter();
-        if !inside.engine.has_completion() {
-            inside.progress();
+        let mut entry = self.enter_quietly();
+        if !entry.engine.has_completion() {
+            entry.progress();
+            entry.tell_user();
         }
-        inside.engine.completion()
+        entry.engine.completion()
     }
 
     /// The next completion, if one is already waiting. It makes no progress.
     #[inline(always)]
     pub fn completed(&mut self) -> Option<Completion> {
-        self.enter().engine.completion()
+        self.enter_quietly().engine.completion()
     }
 
     /// The next completion, or `None` after `timeout`. It spins briefly and then sleeps.
