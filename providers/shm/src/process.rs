@@ -194,3 +194,20 @@ fn in_steps(
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_copies_are_continued_where_they_stopped() {
+        let (bytes, mut steps) = ([0u8; 10], Vec::new());
+        let copy_four = |local: iovec, remote: iovec| {
+            let offset = local.iov_base.addr() - bytes.as_ptr().addr();
+            steps.push((offset, remote.iov_base.addr(), remote.iov_len));
+            Ok(local.iov_len.min(4))
+        };
+        in_steps(NonNull::from(&bytes[..]), 100, copy_four).unwrap();
+        assert_eq!(steps, [(0, 100, 10), (4, 104, 6), (8, 108, 2)]);
+    }
+}

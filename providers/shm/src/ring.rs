@@ -401,3 +401,42 @@ impl Consumer {
         self.duty.is_due()
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::{layout, segment::Segment};
+
+    #[test]
+    fn positions_wrap_at_the_end_of_their_range() {
+        for traffic in [Traffic::Stream, Traffic::Turns] {
+            let (segment, _) = Segment::create("test", layout::SEGMENT).unwrap();
+            // SAFETY: the segment outlives both ends.
+            let lane = layout::lane(unsafe { segment.area() }, true);
+            let start = Position { record: RING.wrapping_neg(), bulk: BULK.wrapping_neg() };
+            let mut producer = Producer::new(lane, Barrier::Fences);
+            let mut consumer = Consumer::new(lane, Barrier::Fences);
+            (producer.head, producer.tail, producer.clean) = (start, start, 0);
+            (consumer.next, consumer.published) = (start, start);
+            // SAFETY: the area is one word.
+            unsafe { lane.consumed.word(0) }.store(start.to_word(), Relaxed);
+            for len in 1..3000 {
+                let bytes = vec![len as u8; len];
+                // SAFETY: the room is lent until the commit, and the packet until the release.
+                unsafe {
+                    if traffic.inlines(len) {
+                        producer.reserve_inline(len).unwrap().as_mut().copy_from_slice(&bytes);
+                        producer.commit_inline(len);
+                    } else {
+                        producer.reserve_bulk(len, 5).unwrap().as_mut().copy_from_slice(&bytes);
+                        producer.commit_bulk(len, 5, traffic);
+                    }
+                    let taken = consumer.take(2, |packet| assert_eq!(packet.as_ref(), bytes));
+                    assert_eq!(taken.unwrap().packets, 1);
+                }
+                consumer.release();
+            }
+            assert!(producer.head.record < start.record && producer.head.bulk < start.bulk);
+        }
+    }
+}

@@ -98,6 +98,16 @@ fn an_idle_bulk_area_is_given_back_but_never_with_packets_in_it() {
     assert!(a.send(&packet) && b.drain() == [packet]);
 }
 
+#[test]
+fn a_conversation_keeps_to_a_few_pages() {
+    let ((mut a, mut b), mut pages) = (pair(), BTreeSet::new());
+    for _ in 0..1000 {
+        assert!(b.send(b"next") && a.drain().len() == 1 && a.send(&[1; 1000]));
+        pages.insert(b.poll()[0].addr().get() / 4096);
+    }
+    assert!(pages.len() <= 9, "{} pages", pages.len());
+}
+
 /// Bursts of every length go back and forth between two ends that sleep whenever they can.
 fn converse(ends: (End, End)) {
     fn run(mut end: End, first: bool) -> End {
