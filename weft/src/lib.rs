@@ -24,6 +24,7 @@ mod driver;
 mod endpoint;
 mod fabric;
 mod guard;
+pub mod pmi;
 mod service;
 mod signal;
 mod wait;
