@@ -17,7 +17,7 @@ use crate::{
     DialId, Event, LinkId, Links, Name,
     links::{SocketId, Timer},
     name::resolve,
-    socket::Place,
+    socket::{Place, QUICK_KEEPALIVE},
     stream::End,
     wire::Refusal,
 };
@@ -26,7 +26,7 @@ use crate::{
 const STAGGER: Duration = Duration::from_millis(150);
 const MAX_BACKOFF: Duration = Duration::from_millis(128);
 /// How long a peer must seem to have exited before it is believed. A firewall that resets
-/// connections refuses new ones too, and a peer that we cannot dial needs time to dial us.
+/// connections refuses new ones too, and a proxy passes a reset on as a close.
 const EXIT_GRACE: Duration = Duration::from_millis(600);
 /// How often a first dial lets a place hang up on it.
 const MAX_HANG_UPS: u32 = 12;
@@ -386,9 +386,14 @@ impl Links {
         }
         if !waiting {
             let timeout = self.options.peer_timeout;
-            let patience = if dial.seems_exited() { EXIT_GRACE } else { timeout / 16 * 15 };
+            let patience = match dial.purpose {
+                // A peer that we cannot dial may learn of a reset only from its next keepalive.
+                Purpose::Again { known: false, closed: false } => EXIT_GRACE + QUICK_KEEPALIVE,
+                _ if dial.seems_exited() => EXIT_GRACE,
+                _ => timeout / 16 * 15,
+            };
             let end = dial.since + patience;
-            if self.now >= end || !(hopeful || dial.seems_exited()) {
+            if self.now >= end || !(hopeful || matches!(dial.purpose, Purpose::Again { .. })) {
                 return Err(dial.error(timeout));
             }
             wake.push(end);

@@ -100,6 +100,7 @@ impl Links {
             address: self.address,
             standing: if link.reach.is_some() { Standing::Up } else { Standing::New },
             reach,
+            one_way: false,
             generation: link.generation,
             serial,
             received: link.received,
@@ -149,7 +150,11 @@ impl Links {
         let reach = self.reach(id);
         let chosen = self.choose_link(&theirs);
         let ours = match chosen {
-            Ok(link) => Greeting { generation: theirs.generation, ..self.greeting(link, reach) },
+            Ok(link) => {
+                let state = self.links.get_mut(&link).expect("it was just chosen");
+                let one_way = !state.learn_way(&self.connections[&id].stream.socket);
+                Greeting { generation: theirs.generation, one_way, ..self.greeting(link, reach) }
+            }
             Err(standing) => Greeting { address: self.address, standing, ..theirs },
         };
         self.write(id, Frame::Sealed(&key.seal(Side::Acceptor, &ours.encode())));

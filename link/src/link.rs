@@ -57,6 +57,19 @@ pub(crate) struct Link {
     outbox: Outbox,
 }
 
+impl Link {
+    /// Guesses from an `accepted` socket where the peer listens. True if a way to it is known.
+    pub fn learn_way(&mut self, accepted: &Socket) -> bool {
+        if let Some(ip) = accepted.peer_ip().filter(|_| self.address.port() != 0 && !self.way_known)
+        {
+            self.way = Some(Place::Tcp((ip, self.address.port()).into()));
+            // Otherwise the connection may have come through a NAT or a proxy.
+            self.way_known = self.address.ips().any(|advertised| advertised == ip);
+        }
+        self.way_known
+    }
+}
+
 /// Encoded frames that the peer is not known to have.
 #[derive(Default)]
 struct Outbox {
@@ -164,12 +177,9 @@ impl Links {
         let socket = &self.connections[&connection].stream.socket;
         if dialled.is_some() {
             (link.way, link.way_known) = (dialled, true);
-        } else if let Some(ip) = socket.peer_ip().filter(|_| link.address.port() != 0)
-            && !link.way_known
-        {
-            link.way = Some(Place::Tcp((ip, link.address.port()).into()));
-            // Otherwise the connection may have come through a NAT or a proxy.
-            link.way_known = link.address.ips().any(|advertised| advertised == ip);
+        }
+        if theirs.one_way && socket.tcp {
+            socket.quicken_keepalive();
         }
         link.generation = theirs.generation;
         link.peer_serial = theirs.serial;

@@ -22,6 +22,9 @@ use crate::{EndpointId, fork::PrivateFd};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
+/// The shortest idle time that the kernel takes.
+pub(crate) const QUICK_KEEPALIVE: Duration = Duration::from_secs(1);
+
 /// Somewhere that a socket listens.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
@@ -124,6 +127,11 @@ impl Socket {
         sockopt::set_tcp_keepidle(self, whole_seconds(peer_timeout / 6))?;
         sockopt::set_tcp_keepintvl(self, probe_interval(peer_timeout))?;
         sockopt::set_tcp_user_timeout(self, limit as u32)
+    }
+
+    /// Has the kernel soon find out about a reset that only the other end saw.
+    pub fn quicken_keepalive(&self) {
+        let _ = sockopt::set_tcp_keepidle(self, QUICK_KEEPALIVE);
     }
 
     /// For how long the other host has said nothing, if it owes an acknowledgement.

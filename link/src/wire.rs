@@ -80,6 +80,8 @@ pub(crate) struct Greeting {
     pub address: Address,
     pub standing: Standing,
     pub reach: Reach,
+    /// The sender knows no way to dial the receiver, which must therefore notice resets itself.
+    pub one_way: bool,
     /// Tells this link from earlier and later ones between the same two endpoints.
     pub generation: u64,
     /// Rises with each greeting of an endpoint, so that one that was overtaken is recognised.
@@ -166,7 +168,7 @@ impl<'a> Frame<'a> {
 impl Greeting {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = self.address.to_bytes().to_vec();
-        bytes.extend([self.standing as u8, self.reach as u8]);
+        bytes.extend([self.standing as u8, self.reach as u8, self.one_way.into()]);
         for number in [self.generation, self.serial, self.received] {
             bytes.extend(number.to_le_bytes());
         }
@@ -180,6 +182,7 @@ impl Greeting {
             address: Address::from_bytes(&body.take::<{ Address::LEN }>()?).or(Err(Malformed))?,
             standing: body.one_of(&[New, Up, Crossed, Over])?,
             reach: body.one_of(&[Reach::Process, Reach::Host, Reach::Network])?,
+            one_way: body.one_of(&[false, true])?,
             generation: u64::from_le_bytes(body.take()?),
             serial: u64::from_le_bytes(body.take()?),
             received: u64::from_le_bytes(body.take()?),

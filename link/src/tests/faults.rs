@@ -55,8 +55,10 @@ fn resets_are_survived_when_only_the_client_can_dial() {
 }
 
 #[test]
-fn a_client_that_cannot_be_dialled_and_does_not_come_back_has_exited() {
+fn a_client_that_cannot_be_dialled_watches_for_resets_and_has_exited_if_it_stays_away() {
     let (client, mut server) = came_by_name();
+    let socket = &client.links.connections.values().next().unwrap().stream.socket;
+    assert_eq!(rustix::net::sockopt::tcp_keepidle(socket), Ok(Duration::from_secs(1)));
     assert_eq!(client.reset(), 1);
     run([&mut server], |[server]| server.story == "UDG" && server.is_empty());
     assert_says(&server.down[0], ErrorKind::PeerLost, "exited");

@@ -155,7 +155,7 @@ fn mutant(rng: &mut fastrand::Rng) -> Vec<u8> {
             5 => Frame::Ack(rng.u64(..3)).encode(),
             6 => Frame::Close(&body).encode(),
             7 => b"[fe80::1%eth0]:7000".to_vec(),
-            _ => vec![1; 26],
+            _ => vec![1; 27],
         });
     }
     for _ in 0..rng.usize(..3) {
