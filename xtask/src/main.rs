@@ -10,6 +10,7 @@ mod cargo;
 mod install;
 mod mpi;
 mod ofi;
+mod net;
 mod process;
 mod release;
 mod scoreboard;
@@ -25,6 +26,8 @@ enum Task {
     Mpi(mpi::Args),
     /// Build the libfabric provider, `target/release/libweft-fi.so`.
     Ofi(ofi::Args),
+    /// Test routes and faults between network namespaces, and a job under `mpiexec`.
+    Net(net::Args),
     /// Install and use Weft from outside the checkout, as a new user would.
     Release(release::Args),
     /// Measure Weft beside UCX, libfabric and the limits of this host.
@@ -37,6 +40,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Mpi(args) => mpi::run(args),
         Task::Ofi(args) => ofi::run(args),
+        Task::Net(args) => net::run(args),
         Task::Release(args) => release::run(args),
         Task::Scoreboard(args) => scoreboard::run(args),
         Task::Verbs(args) => verbs::run(args),
