@@ -149,6 +149,13 @@ impl Engine {
     /// Posts the next piece of a read or write. Returns how much this core copied, or `None` if it must wait.
     fn transfer(&mut self, p: usize, mut job: Job) -> Option<usize> {
         let path = self.peers[p].path?;
+        if let Job::Read { source: remote, .. } | Job::Write { target: remote, .. } = &job
+            && remote.generation != path.generation
+        {
+            // Whole, because this path's provider may have no transfers to split it into.
+            self.fall_back(p, job);
+            return Some(0);
+        }
         let rail = &self.rails[path.rail];
         let most = rail.info.limits.transfer.min(if rail.has(Capabilities::CPU_COPY) {
             SHARE
@@ -165,7 +172,7 @@ impl Engine {
             _ => return Some(0),
         };
         let local = front(self.ops[id].memory.range_at(range.start), range.len());
-        let usable = remote.generation == path.generation && local.len() == range.len();
+        let usable = local.len() == range.len();
         match usable
             .then(|| self.post_transfer(p, id, local, remote.span.at(range.start as u64), reads))
         {

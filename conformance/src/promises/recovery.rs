@@ -20,7 +20,8 @@ cases![
     a_cut_at_any_step_changes_nothing,
     cuts_at_both_ends_during_recovery_change_nothing,
     traffic_waits_out_an_outage,
-    traffic_fails_over_in_mid_message_and_comes_back,
+    traffic_fails_over_at_any_step,
+    traffic_moves_back_when_the_better_provider_returns,
     a_death_during_an_outage_is_not_ridden_out,
 ];
 
@@ -215,40 +216,63 @@ fn traffic_waits_out_an_outage(cx: &Context) -> Outcome {
     endure(cx, [&ours, &theirs], lead, || ())
 }
 
-fn traffic_fails_over_in_mid_message_and_comes_back(cx: &Context) -> Outcome {
+/// `config` with a provider that stands by, and its name: TCP, or for TCP a second copy of itself.
+fn with_spare(cx: &Context, config: Config) -> Result<(&'static str, Config)> {
     let name = cx.provider.name();
-    // TCP stands by for every other provider, and a second copy of itself for TCP.
     let (spare, config) = match name {
-        "tcp" => {
-            let copy = Faults::new(0).wrap_shared(cx.provider.clone()).named("spare");
-            ("spare", cx.config.clone().register(copy))
-        }
-        _ => ("tcp", cx.config.clone()),
+        "tcp" => (
+            "spare",
+            config.register(Faults::new(0).wrap_shared(cx.provider.clone()).named("spare")),
+        ),
+        _ => ("tcp", config),
     };
-    let config = config.set("provider", &format!("{name},{spare}"))?;
+    Ok((spare, config.set("provider", &format!("{name},{spare}"))?))
+}
+
+/// Keeps up the workload until `provider` carries it.
+#[track_caller]
+fn move_to(provider: &str, side: &mut Side, work: &mut Workload) -> Result<Duration> {
+    let start = Instant::now();
+    while side.ep.peer(side.peer)?.provider.as_deref() != Some(provider) {
+        assert!(start.elapsed() < PATIENCE, "traffic never moved to {provider}");
+        lead_round(side, work)?;
+    }
+    Ok(start.elapsed())
+}
+
+fn traffic_fails_over_at_any_step(cx: &Context) -> Outcome {
+    let (steps, stride) = if cx.budget().is_some() { (30, 13) } else { (120, 1) };
+    for (policy, config) in cx.each_rendezvous() {
+        let (spare, config) = with_spare(cx, config)?;
+        for step in (policy as u64..steps).step_by(stride) {
+            let [(faults, ours), (_, theirs)] = [1, 2].map(|seed| cx.breakable(&config, seed));
+            let lead = |a: &mut Side, work: &mut Workload| {
+                cx.step(format_args!("{policy:?}, step {step}"));
+                faults.begin_outage_after(step);
+                let start = Instant::now();
+                move_to(spare, a, work)?;
+                cx.within(start, Duration::from_secs(5));
+                lead_round(a, work)?;
+                let frames = a.stat("control_frames");
+                assert!(frames < 200 * work.rounds, "moving cost {frames} control frames");
+                Ok(())
+            };
+            endure(cx, [&ours, &theirs], lead, || ())?;
+        }
+    }
+    Ok(())
+}
+
+fn traffic_moves_back_when_the_better_provider_returns(cx: &Context) -> Outcome {
+    let (spare, config) = with_spare(cx, cx.config.clone())?;
     let [(faults, ours), (_, theirs)] = [1, 2].map(|seed| cx.breakable(&config, seed));
     let lead = |a: &mut Side, work: &mut Workload| {
-        let uses =
-            |a: &mut Side, name| a.ep.peer(a.peer).map(|it| it.provider.as_deref() == Some(name));
-        lead_round(a, work)?;
-        assert!(uses(a, name)?);
-        faults.begin_outage_after(9);
-        let start = Instant::now();
-        while !uses(a, spare)? {
-            assert!(start.elapsed() < PATIENCE, "traffic never moved");
-            lead_round(a, work)?;
-        }
-        cx.within(start, Duration::from_secs(5));
-        let moved = start.elapsed();
-        lead_round(a, work)?;
+        faults.begin_outage();
+        let moved = move_to(spare, a, work)?;
         faults.end_outage();
-        let start = Instant::now();
-        while !uses(a, name)? {
-            assert!(start.elapsed() < PATIENCE, "traffic never moved back");
-            lead_round(a, work)?;
-        }
-        cx.note(format_args!("to {spare} in {moved:.0?}, back in {:.0?}", start.elapsed()));
-        assert!(a.stat("failovers") > 0, "{:?}", a.ep.stats());
+        let back = move_to(cx.provider.name(), a, work)?;
+        cx.note(format_args!("to {spare} in {moved:.0?}, back in {back:.1?}"));
+        assert_eq!(a.stat("failovers"), 2);
         Ok(lead_round(a, work)?)
     };
     endure(cx, [&ours, &theirs], lead, || ())
