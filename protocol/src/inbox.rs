@@ -219,6 +219,7 @@ impl Engine {
             Frame::Borrow { key } => self.on_borrow(p, key),
             Frame::Lend { key, len, rights, direct } => self.on_lend(p, key, len, rights, direct),
             Frame::Recall { key } => self.on_recall(p, key),
+            Frame::Help { invitation } => self.on_help(p, invitation),
             Frame::Return { key } => self.on_return(p, key),
             Frame::Open { channel, number, largest, lane } => {
                 return self.on_open(

@@ -9,7 +9,7 @@ use weft_core::RemoteSpan;
 use crate::{
     Atomic, OpId, Tag,
     codec::{Field, record, variants},
-    remote::Refusal,
+    remote::{Invitation, Refusal},
 };
 
 /// Peers of different versions refuse each other.
@@ -84,6 +84,8 @@ variants! {
         25 Lend { key: u64, len: usize, rights: u8, direct: Option<Exported> },
         26 Recall { key: u64 },
         27 Return { key: u64 },
+        /// Gets an `Outcome` only if the target takes up the invitation.
+        28 Help { invitation: Invitation },
 
         /// Opens a channel. The body is a lane's blob, if one is offered on this generation of the
         /// path. Here and below, `channel` is the sender's own id for it.
@@ -119,7 +121,7 @@ impl Frame {
         credit
             || seeking
             || lending
-            || matches!(self, Ping {} | Ready { .. } | Join { .. } | Shut { .. })
+            || matches!(self, Ping {} | Help { .. } | Ready { .. } | Join { .. } | Shut { .. })
     }
 }
 
@@ -140,7 +142,7 @@ pub(crate) struct Head {
 }
 
 impl Head {
-    const MAX: usize = 79;
+    const MAX: usize = 87;
 
     pub fn new(frame: &Frame, body: usize, urgent: bool) -> Self {
         let mut bytes = [0; Self::MAX];

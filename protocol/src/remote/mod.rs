@@ -9,11 +9,13 @@
 mod atomic;
 mod loan;
 mod request;
+mod share;
 mod window;
 
 pub use atomic::{Atomic, AtomicOp};
 pub(crate) use request::{Request, Traffic};
 use serde::{Deserialize, Serialize};
+pub(crate) use share::Invitation;
 use weft_core::{Error, ErrorKind};
 pub(crate) use window::Windows;
 

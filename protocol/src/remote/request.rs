@@ -10,7 +10,8 @@ use weft_core::{Capabilities, Error, ErrorKind, Memory, Posted};
 
 use super::{
     Atomic, Block, Direction, Refusal, RemoteKey, Rights,
-    loan::{Direct, Loan, copy},
+    loan::{Direct, Loan},
+    share::{Sharing, WORTH_SHARING, run},
 };
 use crate::{
     Engine, Envelope, OpId, PeerId, Tag, Ticket,
@@ -46,10 +47,10 @@ enum Way {
 }
 
 pub(crate) struct Request {
-    key: u64,
+    pub(super) key: u64,
     action: Action,
     blocks: Vec<Block>,
-    extent: u64,
+    pub(super) extent: u64,
     notice: Option<Tag>,
     /// The next block, and how much of it has been issued.
     cursor: (usize, usize),
@@ -69,6 +70,28 @@ impl Request {
             Action::Move(Direction::Write) => Rights::WRITE,
             Action::Modify(_) => Atomic::RIGHT,
         }
+    }
+
+    /// The next piece, of at most `most` bytes.
+    fn peek(&self, most: usize) -> Option<Block> {
+        let (Block { local, remote, len }, done) =
+            (*self.blocks.get(self.cursor.0)?, self.cursor.1);
+        Some(Block {
+            local: local + done,
+            remote: remote.saturating_add(done as u64),
+            len: most.min(len - done),
+        })
+    }
+
+    /// Like `peek`, and counts the piece as issued.
+    pub(super) fn advance(&mut self, most: usize) -> Option<Block> {
+        let (piece, (index, done)) = (self.peek(most)?, self.cursor);
+        self.cursor = if done + piece.len == self.blocks[index].len {
+            (index + 1, 0)
+        } else {
+            (index, done + piece.len)
+        };
+        Some(piece)
     }
 
     fn is_issued(&self) -> bool {
@@ -93,6 +116,7 @@ pub(crate) struct Traffic {
     /// Why the write that is arriving is refused.
     pub(super) refusal: Option<Refusal>,
     pub(super) serving: usize,
+    pub(super) sharing: Sharing,
 }
 
 impl Traffic {
@@ -119,15 +143,15 @@ impl Engine {
         ticket: Ticket,
     ) -> OpId {
         let len = memory.len();
-        let done = len <= SHARE
-            && match direction {
-                Direction::Read => memory
-                    .as_mut_slice()
-                    .is_some_and(|into| self.read_at_once(id, key, offset, into)),
-                Direction::Write => {
-                    memory.as_slice().is_some_and(|from| self.write_at_once(id, key, offset, from))
-                }
-            };
+        let done = match direction {
+            Direction::Read => {
+                let small = memory.as_mut_slice().filter(|_| len < WORTH_SHARING);
+                small.is_some_and(|into| self.read_at_once(id, key, offset, into))
+            }
+            Direction::Write => {
+                memory.as_slice().is_some_and(|from| self.write_at_once(id, key, offset, from))
+            }
+        };
         if !done {
             return self.post_batch(
                 id,
@@ -254,7 +278,7 @@ impl Engine {
         self.pump(p);
     }
 
-    fn request_of(&mut self, op: OpId) -> &mut Request {
+    pub(super) fn request_of(&mut self, op: OpId) -> &mut Request {
         self.ops[op].request().expect("only requests are queued or in flight")
     }
 
@@ -265,7 +289,8 @@ impl Engine {
             let peer = &mut *self.peers[p];
             let remote = &mut peer.remote;
             let framed = matches!(way, Way::Put | Way::Get);
-            let ordered = remote.flying == 0 || remote.way == way && remote.recalled.is_empty();
+            let ordered = remote.flying == 0
+                || remote.way == way && way != Way::Mapped && remote.recalled.is_empty();
             if !ordered || remote.flying >= IN_FLIGHT || framed && !peer.outbox.is_clear() {
                 break;
             }
@@ -273,7 +298,19 @@ impl Engine {
                 return Halt::Yield;
             }
             remote.way = way;
-            let Some(len) = self.issue_piece(p, op, way, direct) else { return Halt::Full };
+            let shared = match (self.request_of(op).action, direct.and_then(|direct| direct.mapped))
+            {
+                (Action::Move(direction), Some(window)) => {
+                    self.share_round(p, op, direction, window)
+                }
+                _ => None,
+            };
+            let Some((len, answered)) = shared.or_else(|| self.issue_piece(p, op, way, direct))
+            else {
+                return Halt::Full;
+            };
+            self.peers[p].remote.flying += usize::from(answered);
+            self.request_of(op).pending += usize::from(answered);
             share = share.saturating_sub(len + 256);
             if self.request_of(op).is_issued() {
                 self.peers[p].remote.queue.pop_front();
@@ -319,14 +356,15 @@ impl Engine {
         }
     }
 
-    /// Issues the next piece of `id`. Returns how much this core copied, or `None` if there is no room.
+    /// Issues the next piece of `id`. Returns how much this core copied and whether the piece is still
+    /// in flight, or `None` if there is no room.
     fn issue_piece(
         &mut self,
         p: usize,
         id: OpId,
         way: Way,
         direct: Option<Direct>,
-    ) -> Option<usize> {
+    ) -> Option<(usize, bool)> {
         let path = self.peers[p].path?;
         let rail = &self.rails[path.rail];
         let most = match way {
@@ -337,14 +375,17 @@ impl Engine {
             Way::Mapped => SHARE,
         };
         let request = self.request_of(id);
-        let (action, (index, done)) = (request.action, request.cursor);
-        let (block, last_block) = (request.blocks[index], index + 1 == request.blocks.len());
-        let (offset, at) = (block.remote.saturating_add(done as u64), block.local + done);
+        let (action, Block { local: at, remote: offset, len }) =
+            (request.action, request.peek(most)?);
         let piece = Piece { op: id, key: request.key, offset, extent: request.extent };
-        let local = front(self.ops[id].memory.range_at(at), most.min(block.len - done));
+        let local = front(self.ops[id].memory.range_at(at), len);
         let whole = way == Way::Get || matches!(action, Action::Modify(_));
-        let len = if whole { block.len - done } else { local.len() };
-        let ends_block = done + len == block.len;
+        let len = if whole { len } else { local.len() };
+        let request = self.request_of(id);
+        let before = request.cursor;
+        request.advance(len);
+        request.framed |= direct.is_none();
+        let last = request.is_issued();
 
         // SAFETY: the loan allows the request's whole extent.
         let mapped = direct
@@ -363,30 +404,22 @@ impl Engine {
                 self.tell(p, Frame::Modify { op: id, key: piece.key, offset, atomic })
             }
             (Action::Move(direction), Some(there), _) => {
-                let (here, there) = (local.cast::<u8>().as_ptr(), there.as_ptr());
-                let (from, to) =
-                    if direction == Direction::Read { (there, here) } else { (here, there) };
                 // SAFETY: both hold `len` bytes, and the side that is written is writable.
-                unsafe { copy(from, to, len) };
+                unsafe { run((local.cast(), there, len), direction == Direction::Read) };
                 answered = false;
             }
             (Action::Move(direction), None, Some(direct)) => {
-                match self.post_transfer(
-                    p,
-                    id,
-                    local,
-                    direct.span.at(offset),
-                    direction == Direction::Read,
-                ) {
-                    Ok(Posted::Full) => return None,
+                let (remote, reads) = (direct.span.at(offset), direction == Direction::Read);
+                match self.post_transfer(p, id, local, remote, reads) {
                     Ok(Posted::Done) => answered = false,
                     Ok(Posted::Pending) => {
                         self.flights.push(path.rail, path.conn, Flight::Remote(id));
                         copied = 0;
                     }
-                    Err(_) => {
-                        self.request_of(id).framed = true;
-                        return Some(0);
+                    refused => {
+                        let request = self.request_of(id);
+                        (request.cursor, request.framed) = (before, refused.is_err());
+                        return refused.is_err().then_some((0, false));
                     }
                 }
             }
@@ -395,16 +428,11 @@ impl Engine {
                 copied = 0;
             }
             (Action::Move(Direction::Write), None, None) => {
-                answered = last_block && ends_block;
+                answered = last;
                 self.enqueue(p, &Frame::Put { piece, last: answered }, self.body_of(p, id, local));
             }
         }
-        self.peers[p].remote.flying += usize::from(answered);
-        let request = self.request_of(id);
-        request.pending += usize::from(answered);
-        request.framed |= direct.is_none();
-        request.cursor = if ends_block { (index + 1, 0) } else { (index, done + len) };
-        Some(copied)
+        Some((copied, answered))
     }
 
     pub(crate) fn on_outcome(

@@ -166,7 +166,7 @@ impl Endpoint {
         self.enter().engine.post_move(peer, key, offset, Direction::Write, memory, context.into())
     }
 
-    /// Posts a read of scattered `blocks`, with one completion. After the last byte, the peer gets
+    /// Posts a read of scattered `blocks`, in any order, with one completion. After the last byte, the peer gets
     /// an empty message with the tag `notice`, if there is one.
     pub fn post_read_batch(
         &mut self,
