@@ -3,6 +3,7 @@
 
 mod bench;
 mod cat;
+mod conform;
 mod info;
 mod meet;
 mod units;
@@ -19,6 +20,8 @@ use clap::Parser;
 enum Command {
     /// Show the providers and the effective settings
     Info(info::Args),
+    /// Run the conformance suites on the selected providers
+    Conform(conform::Args),
     /// Measure latency, throughput and more, against a second process
     Bench(bench::Args),
     /// Carry a byte stream from one process to another
@@ -26,13 +29,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    weft_conformance::become_child(weft::Config::from_env);
+    let done = |()| ExitCode::SUCCESS;
     let outcome = match Command::parse() {
-        Command::Info(args) => info::run(&args),
-        Command::Bench(args) => bench::run(&args),
-        Command::Cat(args) => cat::run(&args),
+        Command::Info(args) => info::run(&args).map(done),
+        Command::Conform(args) => conform::run(args),
+        Command::Bench(args) => bench::run(&args).map(done),
+        Command::Cat(args) => cat::run(&args).map(done),
     };
     match outcome {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
             eprintln!("weft: {error:#}");
             ExitCode::FAILURE

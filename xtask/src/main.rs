@@ -9,8 +9,8 @@
 mod cargo;
 mod install;
 mod mpi;
-mod ofi;
 mod net;
+mod ofi;
 mod process;
 mod release;
 mod scoreboard;

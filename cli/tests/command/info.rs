@@ -38,7 +38,7 @@ fn a_named_provider_that_is_unusable_is_shown_and_is_an_error() {
 
 #[test]
 fn every_subcommand_refuses_an_unknown_provider_or_setting() {
-    for words in ["info", "bench", "cat --listen 127.0.0.1:0"] {
+    for words in ["info", "conform", "bench", "cat --listen 127.0.0.1:0"] {
         run(&mut weft("smh", words)).failed_with("unknown provider \"smh\"; the choices are");
         run(weft("shm", words).env("FABRIC_BUGDET", "1M")).failed_with("FABRIC_BUGDET");
     }

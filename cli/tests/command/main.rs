@@ -2,6 +2,7 @@
 
 mod bench;
 mod cat;
+mod conform;
 mod info;
 
 use std::{

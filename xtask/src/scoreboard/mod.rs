@@ -7,6 +7,7 @@
 mod limits;
 mod mpi;
 mod native;
+mod ofi;
 mod plot;
 mod results;
 mod rig;
@@ -60,6 +61,7 @@ pub struct Args {
 fn all_rows(rig: &Rig) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     rows.extend(native::rows(rig)?);
+    rows.extend(ofi::rows());
     Ok(rows)
 }
 
@@ -76,11 +78,12 @@ pub fn run(args: Args) -> Result<()> {
         chosen.iter().for_each(|row| println!("{}", row.name));
         return Ok(());
     }
-    let (fresh, failures) = measure(&rig, &chosen, &args)?;
     let file = rig.directory.join(format!("{}.json", args.profile));
     let mut saved = Results::load(&file)?;
-    saved.replace(fresh, args.sizes.is_empty());
-    saved.save(&file)?;
+    let failures = measure(&rig, &chosen, &args, |fresh| {
+        saved.replace(fresh, args.sizes.is_empty());
+        saved.save(&file)
+    })?;
     println!("{}", table::render(&chosen, &saved));
     println!("The raw figures are in {}.", file.display());
     if args.write_docs {
@@ -90,8 +93,14 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// The new results, and how many runs failed. One failure does not cost the other figures.
-fn measure(rig: &Rig, rows: &[&Row], args: &Args) -> Result<(Results, usize)> {
+/// Hands the results so far to `keep` after each row, and returns how many runs failed. Neither a
+/// failure nor an interruption costs the other figures.
+fn measure(
+    rig: &Rig,
+    rows: &[&Row],
+    args: &Args,
+    mut keep: impl FnMut(&Results) -> Result<()>,
+) -> Result<usize> {
     let (mut results, mut failures, start) = (Results::default(), 0, Instant::now());
     for round in 0..args.rounds {
         for row in rows {
@@ -115,9 +124,10 @@ fn measure(rig: &Rig, rows: &[&Row], args: &Args) -> Result<(Results, usize)> {
                 }
                 results.add(&row.name, &figures, &lines);
             }
+            keep(&results)?;
         }
     }
-    Ok((results, failures))
+    Ok(failures)
 }
 
 fn write_docs(rows: &[&Row], results: &Results) -> Result<()> {

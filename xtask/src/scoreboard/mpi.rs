@@ -9,7 +9,7 @@ use super::{
     row::{Contestant, WEFT},
     weft,
 };
-use crate::process;
+use crate::{ofi, process};
 
 /// What MPICH runs on.
 #[derive(Clone, Copy)]
@@ -17,8 +17,8 @@ pub enum Stack {
     Ucx,
     /// libfabric's own provider for the transport.
     Libfabric,
-    /// Weft, from the `libweft-fi.so` in the directory that this builds.
-    Weft(fn(&Rig) -> Result<PathBuf>),
+    /// libfabric with Weft as its provider.
+    Weft,
 }
 
 /// Runs the `pattern` that `weft bench` has under the same name, which `-touch` may follow.
@@ -26,11 +26,11 @@ pub fn mpich(transport: Transport, stack: Stack, pattern: &str, ranks: usize) ->
     let pattern = pattern.to_owned();
     Box::new(move |rig, sizes| {
         let mut command = rig.command(rig.peers.join("bin/mpiexec"), transport);
-        let (who, netmod, provider) = match stack {
+        let (who, netmod, name) = match stack {
             Stack::Ucx => ("MPICH/UCX", "ucx", ""),
             Stack::Libfabric => ("MPICH/libfabric", "ofi", transport.name()),
-            Stack::Weft(build) => {
-                command.env("FI_PROVIDER_PATH", build(rig)?);
+            Stack::Weft => {
+                command.env("FI_PROVIDER_PATH", provider(rig)?);
                 (WEFT, "ofi", "weft")
             }
         };
@@ -38,7 +38,7 @@ pub fn mpich(transport: Transport, stack: Stack, pattern: &str, ranks: usize) ->
         command.envs([
             ("MPIR_CVAR_NOLOCAL", "1"),
             ("MPIR_CVAR_CH4_NETMOD", netmod),
-            ("FI_PROVIDER", provider),
+            ("FI_PROVIDER", name),
         ]);
         command.args(["-hosts", "127.0.0.1", "-launcher", "fork", "-iface", "lo", "-n"]);
         command.arg(ranks.to_string()).arg(program(rig)?).arg(&pattern);
@@ -46,6 +46,14 @@ pub fn mpich(transport: Transport, stack: Stack, pattern: &str, ranks: usize) ->
         command.args(rig.cpus.iter().chain(sizes).map(usize::to_string));
         weft::figures(who, &process::output(&mut command, LIMIT)?)
     })
+}
+
+fn provider(rig: &Rig) -> Result<&PathBuf> {
+    if let Some(directory) = rig.provider.get() {
+        return Ok(directory);
+    }
+    let directory = ofi::build_with(&rig.profile, "")?;
+    Ok(rig.provider.get_or_init(|| directory))
 }
 
 fn program(rig: &Rig) -> Result<&PathBuf> {

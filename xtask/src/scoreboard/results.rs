@@ -16,10 +16,10 @@ pub enum Distance {
     Far,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Results(Vec<Cell>);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Cell {
     pub row: String,
     pub size: usize,
@@ -28,7 +28,7 @@ pub struct Cell {
     pub rounds: Vec<Round>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Round {
     /// By contestant.
     values: BTreeMap<String, f64>,
@@ -65,10 +65,10 @@ impl Results {
     }
 
     /// Takes `fresh` in place of the same cells, or of their `whole_rows`.
-    pub fn replace(&mut self, fresh: Self, whole_rows: bool) {
+    pub fn replace(&mut self, fresh: &Self, whole_rows: bool) {
         let stale = |old: &Cell, new: &Cell| old.is(new) || whole_rows && old.row == new.row;
         self.0.retain(|old| !fresh.0.iter().any(|new| stale(old, new)));
-        self.0.extend(fresh.0);
+        self.0.extend_from_slice(&fresh.0);
         self.0.sort_by_key(|cell| cell.size);
     }
 
@@ -165,7 +165,7 @@ mod tests {
         round(&mut saved, 8, [1.0; 3], &[]);
         round(&mut saved, 16, [2.0; 3], &[]);
         round(&mut fresh, 8, [3.0; 3], &[]);
-        saved.replace(fresh, false);
+        saved.replace(&fresh, false);
         let values: Vec<_> = saved.row("row").map(|cell| cell.value(WEFT)).collect();
         assert_eq!(values, [Some(3.0), Some(2.0)]);
     }

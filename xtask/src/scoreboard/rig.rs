@@ -44,6 +44,8 @@ pub struct Rig {
     pub seed: u64,
     /// The MPI benchmark, once it is compiled.
     pub patterns: OnceCell<PathBuf>,
+    /// The directory of `libweft-fi.so`, once it is built.
+    pub provider: OnceCell<PathBuf>,
 }
 
 impl Rig {
@@ -65,6 +67,7 @@ impl Rig {
             time,
             seed,
             patterns: OnceCell::new(),
+            provider: OnceCell::new(),
         })
     }
 
