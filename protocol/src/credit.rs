@@ -201,7 +201,7 @@ impl Engine {
         let peer = &mut *self.peers[p];
         peer.purse.credit = peer.purse.credit.saturating_add(bytes);
         peer.purse.told = None;
-        self.news |= std::mem::take(&mut peer.wants_room);
+        self.news |= std::mem::take(&mut peer.wants_credit);
         self.release_held(p);
     }
 

@@ -80,8 +80,9 @@ pub(crate) struct Peer {
     dialled: bool,
     /// It has used a provider on which closing does not stop its writes.
     pub unfenced: bool,
-    /// A `try_send` was refused for lack of room.
+    /// A `try_send` was refused for lack of room, or of credit.
     pub wants_room: bool,
+    pub wants_credit: bool,
     pub busy: bool,
     pub watched: bool,
 }
@@ -148,6 +149,7 @@ impl Roster {
             dialled: false,
             unfenced: false,
             wants_room: false,
+            wants_credit: false,
             busy: false,
             watched: false,
         }));

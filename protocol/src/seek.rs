@@ -96,6 +96,8 @@ impl Engine {
             held.stale = 0;
         }
         self.release_held(p);
+        let peer = &mut *self.peers[p];
+        self.news |= peer.held.is_empty() && std::mem::take(&mut peer.wants_credit);
     }
 
     pub(crate) fn on_seek(&mut self, p: usize, from: u64, mut body: &[u8]) -> Checked {

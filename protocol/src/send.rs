@@ -81,7 +81,8 @@ impl Engine {
         self.drain(p);
         let peer = &mut *self.peers[p];
         if cost > peer.purse.credit || !peer.held.is_empty() || !peer.outbox.is_clear() {
-            peer.wants_room = true;
+            *if peer.outbox.is_clear() { &mut peer.wants_credit } else { &mut peer.wants_room } =
+                true;
             if cost > peer.purse.credit && peer.held.is_empty() {
                 self.report_blocked(p, cost, false);
             }
