@@ -228,8 +228,11 @@ impl Engine {
     pub(crate) fn transferred(&mut self, p: usize, job: Job) {
         match &job {
             Job::Read { op, range, .. } => self.moved(p, *op, range.len()),
-            Job::Write { receive, range, .. } => {
-                self.tell(p, Frame::Wrote { receive: *receive, len: range.len() })
+            Job::Write { op, receive, range, .. } => {
+                // The receiver has the bytes only once it knows that.
+                let wrote = Frame::Wrote { receive: *receive, len: range.len() };
+                self.counters.control_frames += 1;
+                self.enqueue_last(p, &wrote, Body::default(), Some(*op));
             }
             _ => {}
         }
