@@ -479,7 +479,13 @@ impl Engine {
         if !request.is_issued() || request.pending > 0 {
             return;
         }
-        if let Some(tag) = request.notice.filter(|_| self.ops[id].error.is_none()) {
+        let notice = request.notice;
+        if notice.is_some()
+            && let Err(leaving) = self.check_peer(self.ops[id].envelope.peer)
+        {
+            return self.fail(id, leaving);
+        }
+        if let Some(tag) = notice.filter(|_| self.ops[id].error.is_none()) {
             let envelope = Envelope::new(self.ops[id].envelope.peer, tag, 0);
             let notice = self.ops.insert(Ticket::IGNORED, Memory::Empty, envelope, State::Waiting);
             // Flushes that waited for the request now wait for its notice.
