@@ -217,7 +217,11 @@ impl Engine {
             return self.refuse(ticket, memory, claim.envelope, read_only());
         }
         let stored = claim.take().expect("a claim is used once");
-        self.receive_claimed(stored, memory, ticket)
+        let id = self.receive_claimed(stored, memory, ticket);
+        if let Some(op) = self.ops.get_mut(id) {
+            op.age = claim.age;
+        }
+        id
     }
 
     /// Like [`post_recv_claimed`](Self::post_recv_claimed), into memory of the message's length.
