@@ -14,6 +14,7 @@ mod ofi;
 mod process;
 mod release;
 mod scoreboard;
+mod simulate;
 mod verbs;
 
 use clap::Parser;
@@ -32,6 +33,8 @@ enum Task {
     Release(release::Args),
     /// Measure Weft beside UCX, libfabric and the limits of this host.
     Scoreboard(scoreboard::Args),
+    /// Run the protocol against a model, with seeded faults and virtual time.
+    Simulate(simulate::Args),
     /// Test the verbs provider, and the library over it, in a Soft-RoCE guest.
     Verbs(verbs::Args),
 }
@@ -43,6 +46,7 @@ fn main() -> anyhow::Result<()> {
         Task::Net(args) => net::run(args),
         Task::Release(args) => release::run(args),
         Task::Scoreboard(args) => scoreboard::run(args),
+        Task::Simulate(args) => simulate::run(args),
         Task::Verbs(args) => verbs::run(args),
     }
 }
