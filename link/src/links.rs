@@ -194,13 +194,17 @@ impl Links {
     /// Sends `blob` once the link is up, or drops it if the link has ended. More than 32 KiB or eight
     /// descriptors, or any descriptor to a peer beyond this host, takes the link down.
     pub fn send(&mut self, link: LinkId, blob: Blob) {
-        self.send_message(link, blob);
+        if !self.epoll.is_inherited() {
+            self.send_message(link, blob);
+        }
     }
 
     /// Ends `link` after what was sent on it, telling the peer `reason`.
     /// Only [`Event::Gone`] follows.
     pub fn close(&mut self, link: LinkId, reason: &str) {
-        self.close_link(link, reason);
+        if !self.epoll.is_inherited() {
+            self.close_link(link, reason);
+        }
     }
 
     /// Does what is due, and appends what happened to `events`.

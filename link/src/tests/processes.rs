@@ -5,6 +5,7 @@ use std::{
     io::{Read, Write},
     panic::{self, AssertUnwindSafe},
     process::Command,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
@@ -167,6 +168,36 @@ fn a_forked_child_that_uses_and_drops_its_copy_harms_nothing() {
             converse(&mut a, &mut b);
             assert_eq!((&*b.story, fork_generation()), ("UM", generation));
         }
+    });
+}
+
+#[test]
+fn a_storm_of_signals_disturbs_nothing() {
+    static CAUGHT: AtomicU32 = AtomicU32::new(0);
+    extern "C" fn count(_: i32) {
+        CAUGHT.fetch_add(1, Relaxed);
+    }
+    alone(|| {
+        // A forked child has one thread, which therefore gets every signal.
+        let child = Child::fork(|| {
+            let period = libc::timeval { tv_sec: 0, tv_usec: 200 };
+            // SAFETY: the handler only counts, and both structures are valid for their calls.
+            unsafe {
+                // Without SA_RESTART, so that calls are interrupted.
+                let sa_sigaction = count as *const () as usize;
+                let action = libc::sigaction { sa_sigaction, ..std::mem::zeroed() };
+                libc::sigaction(libc::SIGALRM, &action, std::ptr::null_mut());
+                let timer = libc::itimerval { it_interval: period, it_value: period };
+                libc::setitimer(libc::ITIMER_REAL, &timer, std::ptr::null_mut());
+            }
+            while CAUGHT.load(Relaxed) < 500 {
+                for (mut a, mut b) in pairs() {
+                    connect(&mut a, &mut b);
+                    converse(&mut a, &mut b);
+                }
+            }
+        });
+        assert!(child.succeeds());
     });
 }
 
