@@ -176,7 +176,7 @@ impl Suite {
             step(&format!("{}, 4 ranks, reset connections", library.name), || {
                 let job = self.job(&library, "tcp", 4);
                 let outcome = job.run(job.command(&program).arg("resets").env("RESET", RESET))?;
-                outcome.show(&["reconnects", "replayed_frames"])
+                outcome.show(&["reconnects"])
             })?;
         }
         Ok(())
