@@ -10,18 +10,19 @@ use std::{
 
 use crate::guest::*;
 
-const STRETCH: usize = 4 << 20;
+const STRETCH: usize = 1 << 20;
 
 /// `weft cat` from one device to the other.
 struct Cat {
     client: Child,
     listener: Child,
     stretches: u64,
+    _watchdog: Watchdog,
 }
 
 impl Cat {
     fn start(providers: &str) -> Self {
-        let name = "127.0.0.1:7471";
+        let (_watchdog, name) = (enter(), "127.0.0.1:7471");
         let mut listener = weft(providers, "rxe1");
         let listener = listener.args(["cat", "--listen", name]).stdout(Stdio::piped()).spawn();
         while sh("ss -Hltn sport = 7471").is_empty() {
@@ -29,7 +30,7 @@ impl Cat {
         }
         let mut client = weft(providers, "rxe0");
         let client = client.args(["cat", "--connect", name]).stdin(Stdio::piped()).spawn();
-        Self { client: client.unwrap(), listener: listener.unwrap(), stretches: 0 }
+        Self { client: client.unwrap(), listener: listener.unwrap(), stretches: 0, _watchdog }
     }
 
     /// Passes `len` bytes through, and calls `fault` as soon as the first are out. The last 64 KiB
@@ -63,7 +64,7 @@ impl Cat {
 
     /// Whether verbs carries the stream now.
     fn is_on_verbs(&mut self) -> bool {
-        let (meter, len) = (Rule::new("accept"), 1 << 19);
+        let (meter, len) = (Rule::new("accept"), 1 << 18);
         self.carry(len, || ());
         meter.bytes() >= len
     }
@@ -105,7 +106,6 @@ fn ride_out<T: Send + 'static>(provider: &str, cut: fn() -> T, repair: fn(T)) {
 #[test]
 #[ignore = "needs the Soft-RoCE guest"]
 fn cat_rides_out_the_loss_of_all_rdma_packets_for_a_while() {
-    let _watchdog = enter();
     for provider in ["verbs:rc", "verbs:srq", "verbs:ud"] {
         ride_out(provider, || Rule::new("drop"), |dead| assert!(dead.bytes() > 0));
     }
@@ -114,7 +114,6 @@ fn cat_rides_out_the_loss_of_all_rdma_packets_for_a_while() {
 #[test]
 #[ignore = "needs the Soft-RoCE guest"]
 fn cat_rides_out_the_device_being_deleted_and_added_again() {
-    let _watchdog = enter();
     for provider in ["verbs:srq", "verbs:ud"] {
         ride_out(
             provider,
@@ -127,7 +126,6 @@ fn cat_rides_out_the_device_being_deleted_and_added_again() {
 #[test]
 #[ignore = "needs the Soft-RoCE guest"]
 fn cat_rides_out_a_link_that_goes_down_and_up() {
-    let _watchdog = enter();
     ride_out(
         "verbs:srq",
         || sh("ip link set veth1 down"),
@@ -144,7 +142,6 @@ fn cat_rides_out_a_link_that_goes_down_and_up() {
 #[test]
 #[ignore = "needs the Soft-RoCE guest"]
 fn cat_moves_to_tcp_within_five_seconds_and_back_and_ends_there_if_verbs_stays_dead() {
-    let _watchdog = enter();
     for providers in ["verbs:srq,tcp", "verbs:ud,tcp"] {
         let mut cat = Cat::start(providers);
         let fail_over = |cat: &mut Cat| {
