@@ -144,6 +144,12 @@ impl Selector {
         Self { space, ..self }
     }
 
+    /// The only peer that it accepts messages from, if there is one.
+    #[inline]
+    pub const fn source(&self) -> Option<PeerId> {
+        self.source
+    }
+
     /// The space that it looks in.
     #[inline]
     pub const fn space(&self) -> Space {

@@ -222,6 +222,11 @@ impl Engine {
         self.ops.get(op).is_some_and(|op| matches!(op.state, State::Done))
     }
 
+    /// Whether `op` has completed with an error, and has not been taken.
+    pub fn has_failed(&self, op: OpId) -> bool {
+        self.is_done(op) && self.ops[op].error.is_some()
+    }
+
     /// The completion of `op`, if it has completed.
     #[inline(always)]
     pub fn take(&mut self, op: OpId) -> Option<Completion> {

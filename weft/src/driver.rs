@@ -15,7 +15,10 @@ use weft_core::{Error, ErrorKind, Result};
 use weft_link::{Address, DialId, Event, LinkId, Links, Name};
 use weft_protocol::{Engine, OpId, Output, PeerId, Setup, earliest};
 
-use crate::signal::{Signal, new_epoll};
+use crate::{
+    asynchronous::Tasks,
+    signal::{Signal, new_epoll},
+};
 
 struct Known {
     address: Address,
@@ -59,6 +62,7 @@ pub(crate) struct Driver {
     by_link: HashMap<LinkId, PeerId>,
     dials: HashMap<DialId, OpId>,
     pub service_visits: u64,
+    pub tasks: Box<Tasks>,
 }
 
 impl Driver {
@@ -78,16 +82,23 @@ impl Driver {
             by_link: HashMap::new(),
             dials: HashMap::new(),
             service_visits: 0,
+            tasks: Box::default(),
         })
     }
 
     /// Does a bounded amount of work, and says whether there was any.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
+        self.progress_by(Engine::progress)
+    }
+
+    /// Like [`progress`](Self::progress), with another of the engine's ways to make it.
+    #[inline(always)]
+    pub fn progress_by<T>(&mut self, progress: impl FnOnce(&mut Engine) -> T) -> T {
         if self.engine.is_timed() {
             self.engine.set_time(Instant::now());
         }
-        let worked = self.engine.progress();
+        let worked = progress(&mut self.engine);
         self.settle();
         worked
     }
@@ -262,6 +273,14 @@ impl Driver {
         }
     }
 
+    /// Prepares the user's descriptor for futures, which the service thread wakes directly.
+    pub fn arm_descriptor(&mut self) -> bool {
+        if self.descriptor.raised.load(SeqCst) {
+            self.lower_signal();
+        }
+        self.extend_set() && self.engine.arm()
+    }
+
     fn has_news(&mut self) -> bool {
         self.engine.take_news() || self.engine.has_completion()
     }
@@ -295,6 +314,7 @@ impl Driver {
     /// Drops every operation and peer without waiting for anything, which fences all memory.
     #[cold]
     pub fn abandon(&mut self) {
+        self.tasks.abandon();
         self.engine = Engine::new(self.setup.clone(), Instant::now());
         for link in self.known.drain().filter_map(|(_, known)| known.link) {
             self.links.close(link, "the endpoint's thread panicked");

@@ -17,6 +17,7 @@ use crate::{
     Config, Endpoint,
     driver::{Descriptor, Driver},
     guard,
+    pinner::Pinner,
     service::Service,
 };
 
@@ -36,6 +37,7 @@ pub(crate) struct Inner {
     pub spin: Duration,
     pub service: Arc<Service>,
     thread: Option<JoinHandle<()>>,
+    pinner: Option<Pinner>,
     biased: bool,
     born: u64,
 }
@@ -58,9 +60,11 @@ impl Fabric {
             resolved.providers.iter().map(|one| one.policies.eager_limit).max().unwrap_or(0);
         let own = Offered { name: "loopback".into(), domain, policies };
         let prepare = |offered| Prepared::new(offered, Instant::now);
+        let providers: Vec<_> = resolved.providers.into_iter().map(prepare).collect();
+        let pinner = Pinner::start(&providers)?;
         let (service, thread) = Service::start()?;
         Ok(Self(Arc::new(Inner {
-            providers: resolved.providers.into_iter().map(prepare).collect(),
+            providers,
             own: prepare(own),
             budget: resolved.budget,
             allocation_limit: resolved.untagged_limit,
@@ -69,6 +73,7 @@ impl Fabric {
             spin: resolved.spin,
             service,
             thread: Some(thread),
+            pinner,
             biased,
             born: fork_generation(),
         })))
@@ -136,7 +141,7 @@ impl Drop for Inner {
     fn drop(&mut self) {
         let thread = self.thread.take();
         if self.is_inherited() {
-            std::mem::forget((thread, self.providers.clone()));
+            std::mem::forget((thread, self.pinner.take(), self.providers.clone()));
         } else {
             self.service.stop();
             thread

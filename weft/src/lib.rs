@@ -3,6 +3,7 @@
 //! A [`Fabric`] opens the providers that its [`Config`] selects. Each thread opens an [`Endpoint`],
 //! meets its peers by [`Address`] or [`Name`], and then makes blocking calls that borrow their
 //! buffers, or posts operations that own their [`Memory`] until their [`Completion`].
+//! Async code shares one endpoint through an [`asynchronous::Handle`].
 //!
 //! ```
 //! let fabric = weft::Fabric::new()?;
@@ -19,11 +20,13 @@
 //! Inside, `driver` joins the protocol engine to its control connections, `guard` lets either the
 //! endpoint's owner or the `service` thread run that, and `wait` is how the owner spins and sleeps.
 
+pub mod asynchronous;
 mod config;
 mod driver;
 mod endpoint;
 mod fabric;
 mod guard;
+mod pinner;
 pub mod pmi;
 mod service;
 mod signal;

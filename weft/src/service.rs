@@ -22,6 +22,7 @@ use slab::Slab;
 use weft_core::{Error, Result};
 
 use crate::{
+    asynchronous::Woken,
     driver::Driver,
     guard::{Guarded, Owner, Visit},
     signal::{Signal, new_epoll, sleep},
@@ -117,6 +118,13 @@ impl Service {
             .map_err(|errno| Error::os("adding to an epoll set", errno))
     }
 
+    /// Waits for the next wake-up of each provider. False if one cannot be heard.
+    pub fn listen_to_providers(&self, key: usize, driver: &Driver) -> bool {
+        driver
+            .provider_fds()
+            .all(|fd| self.listen(fd, key as u64, epoll::EventFlags::ONESHOT).is_ok())
+    }
+
     /// Starts to watch the endpoint that `make` builds, given its key.
     pub fn add(
         &self,
@@ -180,31 +188,39 @@ impl Service {
 
     /// Looks at one endpoint, because a descriptor has `woken` or because its time has come.
     fn attend(&self, key: usize, woken: bool) {
+        // A waker may drop the endpoint, so nothing of that is held any more.
+        if let Some(futures) = self.look_at(key, woken) {
+            let _ = catch_unwind(AssertUnwindSafe(|| futures.wake()));
+        }
+    }
+
+    fn look_at(&self, key: usize, woken: bool) -> Option<Woken> {
         let _visiting = self.visiting.lock();
         let mut roll = self.roll();
-        let Some(shared) = roll.endpoints.get(key).map(|watched| watched.shared.clone()) else {
-            return;
-        };
+        let shared = roll.endpoints.get(key)?.shared.clone();
         roll.schedule(key, None);
         drop(roll);
-        let visit = match shared.driver.look() {
-            Owner::Asleep => return,
+        let mut visit = match shared.driver.look() {
+            Owner::Asleep => return None,
             Owner::Present if !woken => None,
             Owner::Present | Owner::Silent => shared.driver.visit(),
         };
-        let due = match visit {
-            Some(mut visit) => catch_unwind(AssertUnwindSafe(|| self.work(key, &mut visit)))
-                .unwrap_or_else(|_| {
+        let due = match &mut visit {
+            Some(visit) => {
+                catch_unwind(AssertUnwindSafe(|| self.work(key, visit))).unwrap_or_else(|_| {
                     visit.abandon();
                     None
-                }),
+                })
+            }
             None => {
                 Some(Instant::now() + if shared.batches.load(Relaxed) { TICK / 2 } else { TICK })
             }
         };
+        let futures = visit.and_then(|mut visit| visit.tasks.take_woken());
         if let Some(due) = due {
             self.roll().schedule_by(key, due);
         }
+        futures
     }
 
     /// Runs the engine until it can sleep, or for one tick. Returns when to come back.
@@ -218,21 +234,27 @@ impl Service {
                 busy_until = now + LINGER;
             } else if now >= busy_until {
                 let due = driver.chores(now);
-                driver.tell_user();
-                if driver.engine.arm() {
-                    let mut fds = driver.provider_fds();
-                    let heard = fds
-                        .all(|fd| self.listen(fd, key as u64, epoll::EventFlags::ONESHOT).is_ok());
+                if !report(driver) && driver.engine.arm() {
+                    let heard = self.listen_to_providers(key, driver);
                     return if heard { due } else { Some(now + TICK) };
                 }
             }
-            driver.tell_user();
+            if report(driver) {
+                // The futures that are woken take over.
+                return Some(now + TICK);
+            }
             now = Instant::now();
             if driver.is_wanted() || now - start > TICK {
                 driver.chores(now);
-                driver.tell_user();
+                report(driver);
                 return Some(now);
             }
         }
     }
+}
+
+/// Tells whoever waits what has been done for them. True if there are futures to wake.
+fn report(driver: &mut Driver) -> bool {
+    driver.tell_user();
+    driver.tasks.serve(&mut driver.engine)
 }

@@ -25,11 +25,46 @@ pub(crate) struct Crowding {
     shy: u32,
 }
 
+pub(crate) enum Advice {
+    Spin,
+    OfferCore,
+    Sleep,
+}
+
 impl Crowding {
     /// How long a receive may spin before it is even posted.
     #[inline(always)]
     pub fn patience_ns(&self, spin: Duration) -> u32 {
-        if self.shared || spin.is_zero() { 1 } else { 4000 }
+        if self.lets_spin(spin) { 4000 } else { 1 }
+    }
+
+    /// Whether an answer can come while this thread keeps its core.
+    #[inline(always)]
+    pub fn lets_spin(&self, spin: Duration) -> bool {
+        !self.shared && !spin.is_zero()
+    }
+
+    /// What a wait that has found nothing for `idle` does next.
+    pub fn advise(&self, idle: Duration, spin: Duration) -> Advice {
+        let polite = self.shared || idle >= YIELD_AFTER;
+        match polite {
+            _ if idle >= spin => Advice::Sleep,
+            true if self.shy > 0 => Advice::Sleep,
+            true => Advice::OfferCore,
+            false => Advice::Spin,
+        }
+    }
+
+    /// Lets other threads run, and learns from how long that took since `now`.
+    pub fn offer_core(now: Instant) -> Self {
+        std::thread::yield_now();
+        let away = now.elapsed();
+        Self { shared: away > SWITCHED, shy: if away > PREEMPTED { SHY_WAITS } else { 0 } }
+    }
+
+    pub fn note_sleep(&mut self) {
+        self.shy = self.shy.saturating_sub(1);
+        self.shared &= self.shy > 0;
     }
 }
 
@@ -84,16 +119,10 @@ impl Inside<'_> {
             return true;
         }
         let idle = now - *pace.idle_since.get_or_insert(now);
-        let shy = self.crowding.shy > 0 && (self.crowding.shared || idle >= YIELD_AFTER);
-        if shy || idle >= self.owner.fabric.0.spin {
-            self.sleep(now, pace);
-        } else if self.crowding.shared || idle >= YIELD_AFTER {
-            std::thread::yield_now();
-            let away = now.elapsed();
-            *self.crowding = Crowding {
-                shared: away > SWITCHED,
-                shy: if away > PREEMPTED { SHY_WAITS } else { 0 },
-            };
+        match self.crowding.advise(idle, self.owner.fabric.0.spin) {
+            Advice::Spin => {}
+            Advice::OfferCore => *self.crowding = Crowding::offer_core(now),
+            Advice::Sleep => self.sleep(now, pace),
         }
         true
     }
@@ -108,8 +137,7 @@ impl Inside<'_> {
         if !self.engine.arm() {
             return;
         }
-        self.crowding.shy = self.crowding.shy.saturating_sub(1);
-        self.crowding.shared &= self.crowding.shy > 0;
+        self.crowding.note_sleep();
         let deadline = earliest(earliest(due, self.links.deadline()), pace.deadline);
         let (readable, requests) = self.entry.asleep(|driver| sleep(driver.all_fds(), deadline));
         if readable & 1 != 0 {

@@ -6,7 +6,9 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::{matching, messages, overlap, peers, pipe, remote, row::Row, session::Session};
+use super::{
+    matching, messages, overlap, peers, pinning, pipe, remote, row::Row, session::Session,
+};
 use crate::units;
 
 const K: usize = 1 << 10;
@@ -49,6 +51,8 @@ pub enum Test {
     Channel,
     /// The share of a transfer that is hidden behind computation
     Overlap,
+    /// The mean bytes that the kernel has pinned, over phases that each send their own buffer
+    Pinning,
     /// The throughput of `weft cat`
     Cat,
 }
@@ -68,6 +72,7 @@ impl Test {
             }
             Self::IdlePeers | Self::ManyToOne | Self::Ring => Sizes::Any(&[8]),
             Self::Batch => Sizes::Any(&[64 * K]),
+            Self::Pinning => Sizes::Any(&[2 * M]),
             Self::Overlap => Sizes::Any(&[64 * K, M, 16 * M]),
             Self::Matching | Self::Atomic => Sizes::Fixed(8),
             Self::Idle | Self::Open | Self::Peers | Self::Cat => Sizes::Fixed(0),
@@ -182,6 +187,7 @@ impl Job {
             Test::Atomic => remote::atomic,
             Test::Batch => remote::batch,
             Test::Overlap => overlap::run,
+            Test::Pinning => pinning::run,
             Test::Cat => pipe::run,
         };
         test(session, self)

@@ -13,6 +13,7 @@ mod overlap;
 mod partner;
 mod payload;
 mod peers;
+mod pinning;
 mod pipe;
 mod remote;
 mod row;

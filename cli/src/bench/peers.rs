@@ -83,6 +83,14 @@ fn greet(session: &mut Session, count: usize) -> Result<()> {
     (0..count).try_for_each(|_| Ok(session.endpoint.recv(HELLO, &mut []).map(drop)?))
 }
 
+/// One of the sizes that the kernel reports of this process.
+pub fn status_bytes(name: &str) -> Result<f64> {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let size = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    let size = size.with_context(|| format!("/proc/self/status has no {name}"))?;
+    Ok(size.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0)
+}
+
 /// What this process holds.
 struct Usage {
     descriptors: f64,
@@ -91,12 +99,9 @@ struct Usage {
 
 impl Usage {
     fn now() -> Result<Self> {
-        let status = fs::read_to_string("/proc/self/status")?;
-        let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
-        let resident = resident.context("/proc/self/status has no VmRSS")?;
         Ok(Self {
             descriptors: fs::read_dir("/proc/self/fd")?.count() as f64,
-            resident: resident.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0,
+            resident: status_bytes("VmRSS")?,
         })
     }
 }

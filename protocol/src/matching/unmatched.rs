@@ -26,13 +26,22 @@ pub(crate) struct Unmatched<T> {
     oldest: u32,
     newest: u32,
     arrivals: u64,
+    /// How many messages each space has, so that a search of an empty one needs no index.
+    counts: Box<[u32; 256]>,
     /// Most recently used first, each with the age below which it covers every message.
     indexes: Vec<(Index, u64)>,
 }
 
 impl<T> Default for Unmatched<T> {
     fn default() -> Self {
-        Self { nodes: Slab::new(), oldest: END, newest: END, arrivals: 1, indexes: Vec::new() }
+        Self {
+            nodes: Slab::new(),
+            oldest: END,
+            newest: END,
+            arrivals: 1,
+            counts: Box::new([0; 256]),
+            indexes: Vec::new(),
+        }
     }
 }
 
@@ -46,6 +55,7 @@ impl<T> Unmatched<T> {
     pub fn push(&mut self, peer: PeerId, tag: Tag, value: T) -> u32 {
         let node = Node { peer, tag, age: self.arrivals, older: self.newest, newer: END, value };
         let place = self.nodes.insert(node) as u32;
+        self.counts[usize::from(tag.space.0)] += 1;
         self.arrivals += 1;
         match self.nodes.get_mut(self.newest as usize) {
             Some(newest) => newest.newer = place,
@@ -70,6 +80,7 @@ impl<T> Unmatched<T> {
             }
         };
         let place = self.nodes.insert(Node { peer, tag, age, older, newer, value }) as u32;
+        self.counts[usize::from(tag.space.0)] += 1;
         *self.nodes.get_mut(older as usize).map_or(&mut self.oldest, |node| &mut node.newer) =
             place;
         *self.nodes.get_mut(newer as usize).map_or(&mut self.newest, |node| &mut node.older) =
@@ -118,6 +129,9 @@ impl<T> Unmatched<T> {
     }
 
     fn search(&mut self, selector: &Selector) -> Option<u32> {
+        if self.counts[usize::from(selector.space.0)] == 0 {
+            return None;
+        }
         if self.len() <= SHORT {
             let mut all = self.walk(self.oldest);
             return all
@@ -154,6 +168,7 @@ impl<T> Unmatched<T> {
 
     pub fn remove(&mut self, place: u32) -> T {
         let node = self.nodes.remove(place as usize);
+        self.counts[usize::from(node.tag.space.0)] -= 1;
         match self.nodes.get_mut(node.older as usize) {
             Some(older) => older.newer = node.newer,
             None => self.oldest = node.newer,

@@ -51,7 +51,7 @@ pub struct Endpoint {
     crowding: Crowding,
     address: Address,
     id: PeerId,
-    descriptor: Arc<Descriptor>,
+    pub(crate) descriptor: Arc<Descriptor>,
     closed: bool,
 }
 
@@ -69,6 +69,11 @@ impl Owner {
     unsafe fn enter(&self) -> Entry<'_, Driver> {
         // SAFETY: the caller's promise, and there is one owner.
         unsafe { self.shared.driver.enter(|driver, requests| self.attend(driver, requests)) }
+    }
+
+    /// Has the service thread come as soon as a provider that has been armed has work.
+    pub fn listen(&self, driver: &Driver) -> bool {
+        self.fabric.0.service.listen_to_providers(self.key, driver)
     }
 
     pub fn resume(&self) {
