@@ -39,6 +39,8 @@ pub(crate) struct Shared {
     pub driver: Guarded<Driver>,
     /// A provider holds packets back, so the owner's absence must be noticed in half the time.
     pub batches: AtomicBool,
+    /// A runtime's reactor sleeps on the same descriptors, and gets one tick to answer them first.
+    pub reactor: AtomicBool,
 }
 
 struct Watched {
@@ -138,6 +140,7 @@ impl Service {
         let shared = Arc::new(Shared {
             driver: Guarded::new(driver, registered),
             batches: AtomicBool::new(false),
+            reactor: AtomicBool::new(false),
         });
         roll.endpoints.insert(Watched { shared: shared.clone(), due: None });
         drop(roll);
@@ -203,6 +206,7 @@ impl Service {
         let mut visit = match shared.driver.look() {
             Owner::Asleep => return None,
             Owner::Present if !woken => None,
+            _ if woken && shared.reactor.swap(false, Relaxed) => None,
             Owner::Present | Owner::Silent => shared.driver.visit(),
         };
         let due = match &mut visit {

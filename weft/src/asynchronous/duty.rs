@@ -202,7 +202,10 @@ impl Inside<'_> {
             return false;
         }
         let armed = match self.tasks.rota.reactor {
-            Reactor::Running(_) => self.arm_descriptor(),
+            Reactor::Running(_) => {
+                self.owner.rely_on_reactor();
+                self.arm_descriptor()
+            }
             _ => self.engine.arm() && self.owner.listen(self),
         };
         if armed {

@@ -76,6 +76,11 @@ impl Owner {
         self.fabric.0.service.listen_to_providers(self.key, driver)
     }
 
+    /// Has the service thread leave the next wake-up to a runtime's reactor.
+    pub fn rely_on_reactor(&self) {
+        self.shared.reactor.store(true, Relaxed);
+    }
+
     pub fn resume(&self) {
         self.fabric.0.service.resume(self.key);
     }
