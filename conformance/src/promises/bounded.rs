@@ -17,6 +17,7 @@ cases![
     remote_memory_and_channels_flow_past_a_blocked_sender,
     a_flooding_peer_leaves_the_others_their_share,
     both_sides_send_large_messages_and_wait_only_for_their_own,
+    more_senders_than_the_budget_has_room_for_all_get_their_turn,
 ];
 
 const BUDGET: u64 = 64 << 10;
@@ -184,4 +185,27 @@ fn both_sides_send_large_messages_and_wait_only_for_their_own(cx: &Context) -> O
         Ok((0..).zip(sizes).try_for_each(|(tag, len)| side.expect_next(tag, len))?)
     };
     cx.pair(part, part)
+}
+
+fn more_senders_than_the_budget_has_room_for_all_get_their_turn(cx: &Context) -> Outcome {
+    let fabric = weft::Fabric::open(cx.with("budget", "4 KiB")?)?;
+    let mut receiver = fabric.endpoint()?;
+    let mut senders = Vec::new();
+    for _ in 0..6 {
+        let mut ep = fabric.endpoint()?;
+        senders.push((ep.connect(&receiver.address())?, ep));
+    }
+    let len = cx.policies.eager_limit.min(256);
+    // In turn, so that the credit is always with peers that have fallen silent.
+    for tag in 0..24 {
+        let (peer, ep) = &mut senders[5 - tag as usize % 6];
+        for _ in 0..4 {
+            until("credit", || {
+                ep.progress();
+                ep.try_send(*peer, tag, &pattern::make(tag, len)).expect("a live peer")
+            });
+            expect(&mut receiver, Selector::ANY, tag, len)?;
+        }
+    }
+    Ok(())
 }

@@ -42,6 +42,8 @@ fn a_peer_stopped_beyond_the_time_out_loses_nothing(cx: &Context) -> Outcome {
             (0..1000).for_each(|tag| _ = a.post(tag, len(tag)));
             let event = a.ep.wait_event(Some(Duration::from_millis(2500)));
             assert!(event.is_none(), "a stopped peer is alive, but {event:?}");
+            let kept = a.stat("replay_bytes");
+            assert!(kept < 8 << 20, "{kept} bytes are kept for a peer that acknowledges nothing");
             a.other.resume();
             exchange(a)
         },
@@ -153,9 +155,11 @@ fn a_sender_killed_between_fragments_leaves_a_whole_prefix(cx: &Context) -> Outc
                 (0..20).for_each(|_| _ = a.ep.progress());
                 a.other.kill();
                 let killed = Instant::now();
+                let mut whole = 0;
                 for (tag, op) in (0..).zip(ops) {
                     match a.finish(op) {
                         Ok(done) => {
+                            assert_eq!(std::mem::replace(&mut whole, tag + 1), tag, "a gap");
                             assert_eq!((done.envelope.tag, done.envelope.len), (tag, len(tag)));
                             pattern::check(tag, &done.memory.into_vec());
                         }

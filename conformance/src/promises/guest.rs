@@ -5,6 +5,7 @@ use std::{
     io::{self, Write},
     os::{fd::AsFd, unix::fs::MetadataExt},
     path::PathBuf,
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
     thread,
     time::{Duration, Instant},
 };
@@ -30,6 +31,7 @@ cases![
     an_idle_endpoint_uses_no_processor_time,
     a_forked_child_does_not_hurt_its_parent,
     a_forked_child_does_not_hide_its_parents_death,
+    the_applications_signals_interrupt_nothing,
 ];
 
 /// Two endpoints that have exchanged a small and a large message.
@@ -192,4 +194,42 @@ fn a_forked_child_does_not_hide_its_parents_death(cx: &Context) -> Outcome {
             b.other.await_death()
         },
     )
+}
+
+fn the_applications_signals_interrupt_nothing(cx: &Context) -> Outcome {
+    static CAUGHT: AtomicU64 = AtomicU64::new(0);
+    extern "C" fn count(_: libc::c_int) {
+        CAUGHT.fetch_add(1, Ordering::Relaxed);
+    }
+    // SAFETY: the action is zeroed but for a handler that only counts. It has no `SA_RESTART`.
+    let this = unsafe {
+        let action =
+            libc::sigaction { sa_sigaction: count as *const () as usize, ..std::mem::zeroed() };
+        libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut());
+        libc::pthread_self()
+    };
+    let over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !over.load(Ordering::Relaxed) {
+                // SAFETY: that thread outlives this scope.
+                unsafe { libc::pthread_kill(this, libc::SIGUSR1) };
+                thread::sleep(Duration::from_micros(300));
+            }
+        });
+        let outcome = Fabric::open(cx.config.clone()).and_then(|fabric| {
+            while CAUGHT.load(Ordering::Relaxed) < 100 {
+                let [mut a, b] = busy_pair(cx, &fabric)?;
+                let (start, wait) = (Instant::now(), Duration::from_millis(10));
+                assert!(
+                    a.wait(Some(wait)).is_none() && start.elapsed() >= wait,
+                    "a wait was cut short"
+                );
+                a.close().and(b.close())?;
+            }
+            Ok(())
+        });
+        over.store(true, Ordering::Relaxed);
+        Ok(outcome?)
+    })
 }

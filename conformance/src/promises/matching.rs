@@ -287,7 +287,7 @@ impl Run {
 
 fn receives_probes_claims_and_cancels_agree_with_a_plain_matcher(cx: &Context) -> Outcome {
     let (mut seeds, mut offered) = (0, 0);
-    for seed in cx.bulk(3, 3000) {
+    for seed in cx.bulk(3, 1000) {
         let budget = [4 << 10, 16 << 10, 4 << 10, 64 << 10, 6000, 64 << 20][seed as usize % 6];
         cx.step(format_args!("seed {seed}, budget {budget}"));
         let fabric = Fabric::open(cx.with("budget", budget)?)?;

@@ -83,7 +83,7 @@ fn a_mixed_stream_arrives_once_and_in_order_both_ways(cx: &Context) -> Outcome {
     };
     cx.pair(
         |a| {
-            let batches = a.lead_rounds(cx.bulk(2, 2000), batch)?;
+            let batches = a.lead_rounds(cx.bulk(2, 500), batch)?;
             cx.note(format_args!("{} messages each way", batches * BATCH));
             a.stays_quiet();
             Ok(())

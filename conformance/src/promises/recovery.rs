@@ -23,6 +23,7 @@ cases![
     traffic_fails_over_at_any_step,
     traffic_moves_back_when_the_better_provider_returns,
     a_death_during_an_outage_is_not_ridden_out,
+    closing_amid_faults_still_delivers_everything,
 ];
 
 /// Both sides do everything to each other, and check what is done to them.
@@ -296,4 +297,31 @@ fn a_death_during_an_outage_is_not_ridden_out(cx: &Context) -> Outcome {
         },
         |b| b.other.await_death(),
     )
+}
+
+fn closing_amid_faults_still_delivers_everything(cx: &Context) -> Outcome {
+    let rates = Rates { loss: 0.1, refusal: 0.1, delay: 0.3, cut: 0.04, ..Rates::default() };
+    let len = |tag: u64| [8, cx.policies.eager_limit + 1, 300][tag as usize % 3];
+    let (seeds, mut cuts) = (if cx.budget().is_some() { 8 } else { 400 }, 0);
+    for seed in 0..seeds {
+        let [ours, theirs] = [2 * seed, 2 * seed + 1].map(|seed| cx.breakable(&cx.config, seed));
+        let part = |side: &mut Side, faults: &Faults| {
+            faults.set(rates);
+            (0..9).for_each(|tag| _ = side.post(tag, len(tag)));
+            (0..9).try_for_each(|tag| side.expect_next(tag, len(tag)))?;
+            Ok(side.take()?.close()?)
+        };
+        cx.pair_with(
+            [&ours.1, &theirs.1],
+            |a| {
+                cx.step(format_args!("seed {seed}"));
+                part(a, &ours.0)?;
+                cuts += ours.0.counts().cuts;
+                assert!(seed + 1 < seeds || cuts > 0, "no connection was cut");
+                Ok(())
+            },
+            |b| part(b, &theirs.0),
+        )?;
+    }
+    Ok(())
 }

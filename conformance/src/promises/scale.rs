@@ -3,16 +3,21 @@
 use std::time::Instant;
 
 use rustix::process::Resource;
-use weft::{ErrorKind, Fabric, PeerEvent, Selector};
+use weft::{ErrorKind, Fabric, PeerEvent, Rights, Selector};
 
-use super::side::{departure, expect};
+use super::side::{Side, expect, fails};
 use crate::{
     harness::{Context, Outcome, cases, skip},
     pattern,
     system::{PATIENCE, descriptors, mappings, memory, set_limit, until},
 };
 
-cases![one_endpoint_serves_a_thousand_peers, peers_come_and_go_and_leave_nothing_behind];
+cases![
+    one_endpoint_serves_a_thousand_peers,
+    peers_come_and_go_and_leave_nothing_behind,
+    a_hundred_thousand_operations_match_in_reverse_past_the_budget,
+    allocated_and_exposed_memory_comes_and_goes_and_leaves_nothing_behind,
+];
 
 fn one_endpoint_serves_a_thousand_peers(cx: &Context) -> Outcome {
     set_limit(Resource::Nofile, None);
@@ -75,9 +80,12 @@ fn peers_come_and_go_and_leave_nothing_behind(cx: &Context) -> Outcome {
                 let peer = ep.accept()?;
                 assert!(peer.index() < 8, "peer ids are reused");
                 expect(ep, Selector::ANY, visit, len(visit))?;
-                match visit % 3 {
-                    0 => ep.disconnect(peer),
-                    _ => ep.send(peer, visit, &[]).map(|()| _ = departure(ep, peer))?,
+                if visit % 3 == 0 {
+                    ep.disconnect(peer);
+                } else {
+                    // Like many a server, this one never reads its events.
+                    ep.send(peer, visit, &[])?;
+                    fails(ep.recv(Selector::ANY.from(peer), &mut []), ErrorKind::PeerLost);
                 }
                 other.sync();
                 Ok(())
@@ -96,7 +104,7 @@ fn peers_come_and_go_and_leave_nothing_behind(cx: &Context) -> Outcome {
                 descriptors() <= before.0 && mappings() <= before.1 + 2
             });
             let (grown, stats) = (memory("RssAnon").saturating_sub(before.2), ep.stats());
-            assert!(grown < 2 << 20, "{count} peers left {grown} bytes behind");
+            assert!(grown < 3 << 19, "{count} peers left {grown} bytes behind");
             assert_eq!(["peers", "operations", "replay_bytes"].map(|name| stats.get(name)), [0; 3]);
             cx.note(format_args!("{count} peers, {each:.1?} each, {} KiB more", grown >> 10));
             other.tell(u64::MAX);
@@ -116,5 +124,70 @@ fn peers_come_and_go_and_leave_nothing_behind(cx: &Context) -> Outcome {
             }
             Ok(())
         },
+    )
+}
+
+fn a_hundred_thousand_operations_match_in_reverse_past_the_budget(cx: &Context) -> Outcome {
+    let count = if cx.budget().is_some() { 2000 } else { 100_000 };
+    cx.pair_with(
+        [&cx.with("budget", "64 KiB")?; 2],
+        |a| {
+            a.other.sync();
+            (0..count).rev().for_each(|tag| _ = a.ep.post_recv(tag, vec![0; 24], tag));
+            for _ in 0..count {
+                let done = a.completion();
+                done.result?;
+                pattern::check(done.context, &done.memory.into_vec());
+            }
+            cx.note(format_args!("{count} at each end"));
+            Ok(())
+        },
+        |b| {
+            (0..count).for_each(|tag| _ = b.post(tag, 24));
+            b.other.sync();
+            b.complete(count as usize)?;
+            let offered = b.stat("envelopes_offered");
+            assert!(offered < 20 * count, "{offered} envelopes were replayed for {count} messages");
+            Ok(())
+        },
+    )
+}
+
+fn allocated_and_exposed_memory_comes_and_goes_and_leaves_nothing_behind(cx: &Context) -> Outcome {
+    let round = |side: &mut Side, round: u64| {
+        let len = cx.policies.eager_limit + 1 + (round as usize * 7919) % 30_000;
+        let (message, room) = (side.memory(2, pattern::make(round, len))?, side.fabric.alloc(len)?);
+        let send = side.ep.post_send(side.peer, round, message, 0);
+        let receive = side.ep.post_recv(round, room, 0);
+        side.finish(send)?;
+        let received = side.finish(receive)?.memory;
+        let (ours, theirs) = (side.share(received, Rights::READ)?, side.key());
+        let mut bytes = vec![0; len];
+        side.ep.read(side.peer, theirs, 0, &mut bytes)?;
+        pattern::check(round, &bytes);
+        side.other.sync();
+        side.ep.revoke(ours).map(drop)
+    };
+    cx.pair(
+        |a| {
+            let held = || (descriptors(), mappings(), memory("VmRSS"));
+            let mut before = held();
+            let count = a.lead_rounds(cx.bulk(24, 20_000), |a, number| {
+                if number == 8 {
+                    before = held();
+                }
+                round(a, number)
+            })?;
+            let after = held();
+            // The provider's buffers are touched only bit by bit.
+            let slack = 2 * a.stat("receive_buffer_bytes") as usize + (16 << 20);
+            assert!(
+                after.0 <= before.0 + 2 && after.1 <= before.1 + 12 && after.2 <= before.2 + slack,
+                "descriptors, mappings and memory went from {before:?} to {after:?}"
+            );
+            cx.note(format_args!("{count} rounds"));
+            Ok(())
+        },
+        |b| Ok(b.follow_rounds(round)?),
     )
 }

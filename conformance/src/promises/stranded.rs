@@ -6,6 +6,7 @@ use weft::{ErrorKind, Selector};
 
 use super::{
     bounded::{drain, flood},
+    channels::exchange,
     side::{Landing, Side, departure, expect, fails},
 };
 use crate::harness::{Context, Outcome, cases};
@@ -18,6 +19,7 @@ cases![
     closing_with_no_credit_and_a_live_peer_keeps_its_deadline,
     closing_with_no_credit_and_a_stopped_peer_keeps_its_deadline,
     closing_with_no_credit_and_a_dead_peer_does_not_wait,
+    two_sides_that_have_received_everything_both_close_cleanly,
 ];
 
 fn a_burst_leaves_while_its_sender_makes_no_call(cx: &Context) -> Outcome {
@@ -154,4 +156,19 @@ fn closing_with_no_credit_and_a_stopped_peer_keeps_its_deadline(cx: &Context) ->
 fn closing_with_no_credit_and_a_dead_peer_does_not_wait(cx: &Context) -> Outcome {
     cx.needs_processes()?;
     close_blocked(cx, |a| a.other.kill(), Duration::from_secs(60), ErrorKind::PeerLost)
+}
+
+fn two_sides_that_have_received_everything_both_close_cleanly(cx: &Context) -> Outcome {
+    let part = |side: &mut Side, len| {
+        let channel = side.ep.open_channel(side.peer, 1, len)?;
+        exchange(side, (channel, len), 0, len)?;
+        side.post(1, len);
+        side.expect(1, len)?;
+        Ok(side.take()?.close()?)
+    };
+    for round in 0..if cx.budget().is_some() { 6 } else { 1000 } {
+        let len = [8, cx.large()][round % 2];
+        cx.pair(|a| part(a, len), |b| part(b, len))?;
+    }
+    Ok(())
 }
