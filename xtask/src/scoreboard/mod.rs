@@ -4,6 +4,7 @@
 //! Each round runs every contestant of a row back to back. The [`results`] are saved, and shown as a
 //! [`table`] and a [`plot`]. To add rows, write a file like [`native`] and name it in [`all_rows`].
 
+mod asynchronous;
 mod limits;
 mod mpi;
 mod native;
@@ -61,6 +62,7 @@ pub struct Args {
 fn all_rows(rig: &Rig) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     rows.extend(native::rows(rig)?);
+    rows.extend(asynchronous::rows());
     rows.extend(ofi::rows());
     Ok(rows)
 }
