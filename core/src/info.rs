@@ -25,7 +25,8 @@ bitflags::bitflags! {
         const LANES = 1 << 8;
         /// A packet above [`Limits::packet`] may arrive in pieces: see [`Notice::More`](crate::Notice::More).
         const PIECES = 1 << 9;
-        /// Sent packets may be held back until the next `flush`, `poll` or `arm`.
+        /// Sent packets may be held back until the next `flush`, `poll` or `arm`. In a steady stream
+        /// they may also outlast each poll that follows another packet.
         const BATCHES = 1 << 10;
         /// Reads and writes are copies by the calling core, so two peers can share one transfer.
         const CPU_COPY = 1 << 11;

@@ -15,7 +15,7 @@ use crate::{
 
 pub(crate) enum Body {
     Owned(Bytes),
-    /// An operation's memory, pinned until it has been copied into packets and the log.
+    /// An operation's memory, pinned until it has been sent, and copied into the log.
     Lent(OpId, NonNull<[u8]>),
     /// An operation's memory, pinned until the provider and the log are done with it, and so never copied.
     Held(OpId, NonNull<[u8]>),
@@ -176,6 +176,12 @@ impl Engine {
             if rail.has(Capabilities::GATHER) && rest.len() > rail.offered.policies.inline_limit {
                 let (op, bytes) = match &frame.body {
                     Body::Held(op, _) => (Some(*op), None),
+                    // In one piece, it is copied into no packet at either end.
+                    Body::Lent(op, _)
+                        if rest.len() > peer.packet && rail.has(Capabilities::PIECES) =>
+                    {
+                        (Some(*op), None)
+                    }
                     Body::Owned(bytes) if rest.len() > peer.packet => (None, Some(bytes.clone())),
                     _ => (None, None),
                 };

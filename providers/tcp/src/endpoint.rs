@@ -74,13 +74,31 @@ impl TcpEndpoint {
         }
     }
 
+    #[inline]
+    fn write_held(&mut self, may_linger: bool) {
+        for at in (0..self.shared.holding.len()).rev() {
+            if let Some(stream) = find(&mut self.streams, self.shared.holding[at]) {
+                if may_linger && stream.pace.lingers(self.shared.round) {
+                    continue;
+                }
+                stream.holding = false;
+                stream.write(&mut self.shared);
+            }
+            self.shared.holding.swap_remove(at);
+        }
+    }
+
     fn receive(&mut self, conn: ConnId, events: &mut Events) {
         let Some(stream) = find(&mut self.streams, conn) else { return };
         if stream.inbox.is_owed() {
             events.notices.push(Notice::More(conn));
         } else if self.arena.has_room() {
             match stream.inbox.receive(&stream.socket, conn, &mut self.arena, events) {
-                Ok(came) => self.reads += u64::from(came),
+                Ok(false) => {}
+                Ok(true) => {
+                    self.reads += 1;
+                    stream.pace.interrupt();
+                }
                 Err(error) => self.fail(conn, &error),
             }
         }
@@ -144,7 +162,7 @@ impl TcpEndpoint {
 // body has left the outbox.
 unsafe impl CompletionQueue for TcpEndpoint {
     fn poll(&mut self, events: &mut Events) {
-        self.flush();
+        self.write_held(true);
         self.shared.round += 1;
         self.arena.reclaim();
         let must_ask = mem::take(&mut self.armed) || self.shared.round.is_multiple_of(ASK_EVERY);
@@ -232,12 +250,7 @@ unsafe impl Endpoint for TcpEndpoint {
     }
 
     fn flush(&mut self) {
-        while let Some(conn) = self.shared.holding.pop() {
-            if let Some(stream) = find(&mut self.streams, conn) {
-                stream.holding = false;
-                stream.write(&mut self.shared);
-            }
-        }
+        self.write_held(false);
     }
 
     unsafe fn gather(
@@ -265,16 +278,12 @@ unsafe impl Endpoint for TcpEndpoint {
         stream.outbox.fill(head.len());
         // SAFETY: the caller keeps the body until we report its token, or close the stream.
         unsafe { stream.outbox.attach(body.range, token) };
-        if stream.blocked {
+        stream.dispatch(&mut self.shared);
+        if !stream.outbox.is_empty() || stream.error.is_some() {
             return Ok(Posted::Pending);
         }
-        // An unblocked stream has no other body, so a notice from this write is this gather's.
-        let before = self.shared.notices.len();
-        stream.write(&mut self.shared);
-        if stream.blocked || stream.error.is_some() {
-            return Ok(Posted::Pending);
-        }
-        self.shared.notices.truncate(before);
+        // Its body was the last to be written.
+        self.shared.notices.pop();
         Ok(Posted::Done)
     }
 

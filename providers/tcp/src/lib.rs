@@ -1,7 +1,8 @@
 //! Weft's TCP provider: length-prefixed packets on one non-blocking socket for each connection.
 //!
 //! `meeting` turns two `invitation`s into a `socket`, by way of a `listener`. The `endpoint` then
-//! holds it as a `stream`, with an `inbox` and an `outbox`, and asks `health` whether it still works.
+//! holds it as a `stream`, with an `inbox` and an `outbox` that `pace` times, and asks `health`
+//! whether it still works.
 
 mod endpoint;
 mod health;
@@ -10,6 +11,7 @@ mod invitation;
 mod listener;
 mod meeting;
 mod outbox;
+mod pace;
 mod socket;
 mod stream;
 
@@ -58,7 +60,7 @@ impl Provider for Tcp {
             reach: Reach::Network,
             capabilities: C::RELIABLE | C::GATHER | C::PIECES | C::BATCHES,
             limits: Limits { gather: GATHER, ..Limits::packets(PACKET) },
-            costs: Costs { latency_ns: 20_000, poll_ns: 200, eager_bytes: 128 << 10 },
+            costs: Costs { latency_ns: 20_000, poll_ns: 200, eager_bytes: 256 << 10 },
             detail: String::new(),
         };
         Ok(Arc::new(TcpDomain { info, port: settings.number(PORT.key).unwrap_or(0) as u16 }))

@@ -11,10 +11,12 @@ use weft_core::Token;
 use crate::{PREFIX, socket::Socket};
 
 /// Packets are refused once this many copied bytes, or this many bodies, are waiting.
-const MOST_BYTES: usize = 64 << 10;
+const MOST_BYTES: usize = 128 << 10;
 const MOST_BODIES: usize = 8;
+/// The kernel gains little from longer writes than this.
+const LONG_WRITE: usize = 256 << 10;
 /// How many emptied buffers an endpoint keeps.
-const SPARE: usize = 16;
+const SPARE: usize = 8;
 
 /// The caller's memory, which goes out after the first `at` copied bytes.
 struct Body {
@@ -52,6 +54,12 @@ impl Outbox {
 
     pub fn is_full(&self) -> bool {
         self.end - self.start >= MOST_BYTES || self.bodies.len() >= MOST_BODIES
+    }
+
+    #[inline]
+    pub fn is_worth_a_write(&self) -> bool {
+        self.is_full()
+            || self.bodies.iter().map(|body| body.rest.len()).sum::<usize>() >= LONG_WRITE
     }
 
     pub fn capacity(&self) -> usize {

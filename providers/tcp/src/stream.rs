@@ -8,6 +8,7 @@ use weft_core::{ConnId, Error, Notice};
 use crate::{
     inbox::Inbox,
     outbox::{Outbox, Spares},
+    pace::Pace,
     socket::{Role, Socket},
 };
 
@@ -32,8 +33,7 @@ pub(crate) struct Stream {
     pub socket: Socket,
     pub inbox: Inbox,
     pub outbox: Outbox,
-    /// The round in which a packet last left at once.
-    round: u64,
+    pub pace: Pace,
     /// Whether it is in the list of that name.
     pub holding: bool,
     pub watched: bool,
@@ -53,7 +53,7 @@ impl Stream {
             socket,
             inbox: Inbox::default(),
             outbox: Outbox::default(),
-            round: 0,
+            pace: Pace::default(),
             holding: false,
             watched: false,
             blocked: false,
@@ -76,8 +76,7 @@ impl Stream {
         if self.blocked {
             return;
         }
-        if self.round != shared.round || self.outbox.is_full() {
-            self.round = shared.round;
+        if self.pace.is_urgent(shared.round) || self.outbox.is_worth_a_write() {
             self.write(shared);
         } else if !self.holding {
             self.holding = true;
@@ -97,6 +96,7 @@ impl Stream {
             let _ = self.socket.shutdown(Shutdown::Both);
         }
         shared.writes += 1;
+        self.pace.wrote();
         shared.room |= !self.outbox.is_full() && std::mem::take(&mut self.refused);
         if !std::mem::replace(&mut self.watched, true) {
             shared.watched.push(conn);
