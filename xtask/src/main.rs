@@ -4,8 +4,6 @@
 //! limit), [`install`] (Debian and conda-forge packages) and [`cargo`] (building the workspace).
 //! Nothing here depends on Weft, so that a task starts quickly.
 
-#![allow(dead_code)]
-
 mod cargo;
 mod install;
 mod mpi;

@@ -39,7 +39,7 @@ pub struct Args {
     /// Interleaved rounds. With 0, show the saved results
     #[arg(long, default_value_t = 5)]
     rounds: usize,
-    /// Measure these sizes, in bytes, in place of each row's own
+    /// Measure these sizes, in bytes, in each row that has several
     #[arg(long, value_delimiter = ',')]
     sizes: Vec<usize>,
     /// Milliseconds for each measurement
@@ -108,7 +108,11 @@ fn measure(
         for row in rows {
             let (seconds, rounds) = (start.elapsed().as_secs(), args.rounds);
             eprintln!("[{seconds:>3} s] round {} of {rounds}: {}", round + 1, row.name);
-            let sizes = if args.sizes.is_empty() { &row.sizes } else { &args.sizes };
+            let sizes = if args.sizes.is_empty() || row.sizes.len() == 1 {
+                &row.sizes
+            } else {
+                &args.sizes
+            };
             // The cores can move at any time, so a few sizes at once keep the contestants close.
             for sizes in sizes.chunks(sizes.len().div_ceil(sizes.len().div_ceil(10))) {
                 let mut lines = vec![limits::cache_line(rig)?];

@@ -10,7 +10,7 @@
 #include <string.h>
 
 #define WORLD MPI_COMM_WORLD
-enum { WINDOW = 32, BURST = 64, STEP = 16, TAG = 1, TURN = 0 };
+enum { WINDOW = 32, BURST = 64, STEP = 16, TAG = 1, TURN = 0, EACH_IN_TURN = -100 };
 
 static int rank, ranks, size, touch, verifying, window;
 static double seconds;
@@ -82,7 +82,7 @@ static void exchange(long sends, int to, long receives, int from) {
     for (long next = 0, slot = 0; next < most + window; next++) {
         long oldest = next - window;
         if (oldest >= 0 && oldest < receives) end_receive(slot, &receiving[slot]);
-        if (next < receives) start_receive(slot, from, &receiving[slot]);
+        if (next < receives) start_receive(slot, from == EACH_IN_TURN ? 1 + next % (ranks - 1) : from, &receiving[slot]);
         if (oldest >= 0 && oldest < sends) finish(&sending[slot]);
         if (next < sends) start_send(slot, to, &sending[slot]);
         if (++slot == window) slot = 0;
@@ -107,8 +107,10 @@ static void stream(long count) {
 }
 
 static void both(long count) { exchange(count, !rank, count, !rank); }
+
+// Not from any source: on UCX, MPICH 5.0.2 may never complete such a receive if its message came first.
 static void many_to_one(long count) {
-    exchange(rank ? count : 0, 0, rank ? 0 : count * (ranks - 1), MPI_ANY_SOURCE);
+    exchange(rank ? count : 0, 0, rank ? 0 : count * (ranks - 1), EACH_IN_TURN);
 }
 
 static void unexpected(long count) {
@@ -247,7 +249,7 @@ static void run(const char *test) {
         report(test, kind, measure_size(ring) * 1e9, "ns");
     } else {
         require(!strcmp(test, "matching"), "unknown pattern");
-        // On UCX, MPICH 5.0.2 never completes the any-source receives of the last variant.
+        // On UCX, MPICH 5.0.2 hangs in the last variant: see `many_to_one`.
         const char *netmod = getenv("MPIR_CVAR_CH4_NETMOD");
         int variants = netmod && !strcmp(netmod, "ucx") ? 3 : 4;
         for (int variant = 0; variant < variants; variant++)
