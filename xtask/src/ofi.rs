@@ -31,11 +31,8 @@ pub fn run(args: Args) -> Result<()> {
     if args.overhead { overhead(&directory, &args.features) } else { Ok(()) }
 }
 
-/// Builds the optimised provider, and returns its directory.
-pub fn build() -> Result<PathBuf> {
-    build_with("release", "")
-}
-
+/// Builds the provider, and returns its directory.
+///
 /// Cargo cannot put the hyphen of libfabric's naming rule in a library's name, so this copies it.
 pub fn build_with(profile: &str, features: &str) -> Result<PathBuf> {
     let directory = cargo::build(profile, &["--package", "weft-ofi", "--features", features])?;

@@ -53,11 +53,6 @@ impl Running {
         Self::start(command.stdout(Stdio::piped()).stderr(Stdio::piped()))
     }
 
-    /// Its process id.
-    pub fn id(&self) -> u32 {
-        self.child.id()
-    }
-
     /// Waits for it to succeed within `limit`, and returns its standard output if that is piped.
     pub fn finish(mut self, limit: Duration) -> Result<String> {
         let status = self.wait(limit)?;

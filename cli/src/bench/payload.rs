@@ -1,6 +1,6 @@
 //! The bytes that are moved: where they live, what they hold, and checking them.
 
-use std::{hint::black_box, sync::Arc};
+use std::{hint::black_box, iter::repeat_n, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use weft::{Fabric, Memory};
@@ -88,7 +88,7 @@ impl Pool {
     /// One buffer that `count` sends read at once.
     pub fn shared(count: usize, memory: Memory) -> Self {
         if let Memory::Buffer(buffer) = memory {
-            let free = vec![Arc::new(buffer); count].into_iter().map(Memory::Shared).collect();
+            let free = repeat_n(Arc::new(buffer), count).map(Memory::Shared).collect();
             return Self { free, count, backing: Memory::Empty };
         }
         let bytes = bytes(&memory);
