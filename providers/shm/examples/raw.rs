@@ -30,11 +30,11 @@ impl Side {
     /// One round trip of a cache line, which also brings the two sides into step.
     fn bounce(&mut self) {
         self.steps += 1;
-        for turn in 0..2 {
+        for (turn, Counter(steps)) in STEPS.iter().enumerate() {
             if turn == self.me {
-                STEPS[turn].0.store(self.steps, Ordering::Release);
+                steps.store(self.steps, Ordering::Release);
             }
-            while STEPS[turn].0.load(Ordering::Acquire) < self.steps {}
+            while steps.load(Ordering::Acquire) < self.steps {}
         }
     }
 

@@ -50,6 +50,16 @@ impl Area {
         NonNull::slice_from_raw_parts(unsafe { self.0.cast::<u8>().add(at) }, len)
     }
 
+    /// Zeroes `len` bytes from `at`, which brings their lines to this core.
+    ///
+    /// # Safety
+    /// They lie within the area, and the other process is not using them.
+    #[inline(always)]
+    pub unsafe fn zero(&self, at: usize, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { crate::cpu::zero(self.bytes(at, len)) }
+    }
+
     /// The address `at`, which need not lie within the area: only good for a hint.
     #[inline(always)]
     pub fn hint(&self, at: usize) -> *const u8 {

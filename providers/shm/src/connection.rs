@@ -13,7 +13,7 @@ use crate::{
     bell::Bell,
     cpu::{self, Barrier},
     domain::Host,
-    layout::{self, PACKET, SEGMENT, VERSION},
+    layout::{self, SEGMENT, VERSION},
     process::Process,
     remote::Remote,
     ring::{Consumer, Corrupt, Producer, Traffic},
@@ -25,6 +25,8 @@ use crate::{
 const BATCH: usize = 64;
 /// How much must arrive unanswered to count as a stream. Below it, the sender may be waiting.
 const STREAM: usize = 128;
+/// Packets of this size take so long to write that looking for the next costs the producer little.
+const CROWDED: usize = 24 << 10;
 
 /// An end that has not seen the other's blob yet. The leading end makes what the two share.
 pub struct Offer(Option<(Segment, Socket)>);
@@ -197,13 +199,11 @@ impl Connection {
         } else {
             return Ok(0);
         };
-        self.heard = self
-            .heard
-            .saturating_add(taken.packets + (taken.bulk as usize / 64).min(16 * taken.packets));
-        self.crowding = taken.caught_up
-            && taken.packets > 0
-            && self.heard > STREAM
-            && (taken.bulk as usize) < taken.packets * PACKET * 3 / 4;
+        // One long message is no stream, so a packet counts for 16 lines at most.
+        let lines = taken.packets + (taken.bulk as usize / 64).min(15 * taken.packets);
+        self.heard = self.heard.saturating_add(lines);
+        let small = (taken.bulk as usize) < taken.packets * CROWDED;
+        self.crowding = taken.caught_up && small && self.heard > STREAM;
         self.marks.busy = taken.packets > 0;
         self.marks.recent = true;
         Ok(taken.packets)

@@ -30,16 +30,16 @@ pub fn claim(address: *const u8) {
     let _ = address;
 }
 
-/// Takes many lines from other cores by zeroing them. Unlike [`claim`], that moves none of their
-/// old contents.
+/// Zeroes `lines`, which takes them from other cores. Unlike [`claim`] or ordinary stores, a long
+/// string store moves none of their old contents.
 ///
 /// # Safety
 /// `lines` may be overwritten.
 #[inline(always)]
-pub unsafe fn seize(lines: NonNull<[u8]>) {
+pub unsafe fn zero(lines: NonNull<[u8]>) {
     // SAFETY: the caller's promise.
-    #[cfg(target_arch = "x86_64")]
     unsafe {
+        #[cfg(target_arch = "x86_64")]
         std::arch::asm!(
             "rep stosb",
             inout("rdi") lines.cast::<u8>().as_ptr() => _,
@@ -47,15 +47,16 @@ pub unsafe fn seize(lines: NonNull<[u8]>) {
             in("al") 0u8,
             options(nostack, preserves_flags),
         );
+        #[cfg(not(target_arch = "x86_64"))]
+        lines.cast::<u8>().write_bytes(0, lines.len());
     }
-    let _ = lines;
 }
 
-/// Keeps this core off shared lines for a microsecond.
+/// Keeps this core off shared lines for two microseconds.
 #[cold]
 pub fn hang_back() {
     let start = Instant::now();
-    while start.elapsed() < Duration::from_micros(1) {
+    while start.elapsed() < Duration::from_micros(2) {
         std::hint::spin_loop();
     }
 }

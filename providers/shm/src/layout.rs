@@ -8,15 +8,15 @@ pub const VERSION: u64 = 1;
 /// The bytes of records that one direction holds.
 pub const RING: u32 = 32 << 10;
 /// The largest packet that lies in its record.
-pub const INLINE: usize = 184;
+pub const INLINE: usize = 120;
 /// The bytes of larger packets that one direction holds.
-pub const BULK: u32 = 512 << 10;
-/// The largest packet.
-pub const PACKET: usize = 32 << 10;
+pub const BULK: u32 = 1 << 20;
+/// The largest packet: a power of two, and a line for its head.
+pub const PACKET: usize = (64 << 10) + 64;
 
 /// How many bytes of records the producer zeroes at a time.
-pub const STRIDE: u32 = 512;
-/// How much of the bulk area a conversation of small packets keeps to.
+pub const STRIDE: u32 = 8 << 10;
+/// How much of the bulk area a conversation of small packets keeps to, and a stream zeroes at a time.
 pub const WINDOW: u32 = 32 << 10;
 
 /// Words that different ends write lie this far apart, since processors fetch lines in pairs.

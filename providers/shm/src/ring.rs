@@ -7,7 +7,7 @@
 
 use std::{
     ptr::NonNull,
-    sync::atomic::Ordering::{Acquire, Relaxed, Release},
+    sync::atomic::Ordering::{Acquire, Release},
 };
 
 use crate::{
@@ -24,8 +24,6 @@ const HEADER: usize = 8;
 /// Ordinary stores copy packets up to this size, and each waits for its line. Beyond it, `memcpy`
 /// replaces whole lines without fetching them.
 const STORED: u32 = 2048 + LINE;
-/// How far ahead a stream of such packets claims its lines.
-const AHEAD: u32 = 4096;
 
 // A header is the record's position, in the high half so that stray bytes hardly ever pass for
 // one, and then these fields above the packet's length.
@@ -115,7 +113,7 @@ pub struct Producer {
     tail: Position,
     /// Every slot from the head up to here is free and starts with zero.
     clean: u32,
-    /// How far lines of the bulk area have been claimed.
+    /// How far a stream has zeroed the bulk area ahead of itself.
     claimed: u32,
     /// The tail at the first refusal that the caller has not been told to retry.
     refused: Option<Position>,
@@ -190,21 +188,32 @@ impl Producer {
     /// Takes over the lines for the next packet, guessing that it is of the same size.
     #[inline(always)]
     fn prepare(&mut self, size: u32, traffic: Traffic) {
-        let (head, turns) = (self.head.bulk, traffic == Traffic::Turns);
-        if size <= STORED {
-            let reach = if turns { size } else { AHEAD };
-            let done = self.claimed.wrapping_sub(head);
-            if self.has_bulk(reach) {
-                let from = if turns || done > reach { 0 } else { done };
-                for ahead in (from..reach).step_by(LINE as usize) {
-                    cpu::claim(self.lane.bulk.hint((head.wrapping_add(ahead) % BULK) as usize));
+        let head = self.head.bulk;
+        match traffic {
+            Traffic::Turns if size <= STORED && self.has_bulk(size) => {
+                let start = (head % BULK) as usize;
+                for at in (start..start + size as usize).step_by(LINE as usize) {
+                    cpu::claim(self.lane.bulk.hint(at));
                 }
-                self.claimed = head.wrapping_add(reach);
             }
-        // A full packet is followed at once by the rest of its message.
-        } else if turns && (size as usize) < PACKET && self.has_bulk(size) {
-            // SAFETY: this room is free, and the slack holds it.
-            unsafe { cpu::seize(self.lane.bulk.bytes((head % BULK) as usize, size as usize)) };
+            // A full packet is followed at once by the rest of its message.
+            Traffic::Turns if (size as usize) < PACKET && self.has_bulk(size) => {
+                // SAFETY: this room is free, and the slack holds it.
+                unsafe { self.lane.bulk.zero((head % BULK) as usize, size as usize) };
+            }
+            // A connection's first few packets are no stream, and should touch no further pages.
+            Traffic::Stream if size <= STORED && head >= WINDOW / 4 => {
+                let done = Some(self.claimed.wrapping_sub(head)).filter(|done| *done < 2 * WINDOW);
+                let done = done.unwrap_or(0);
+                if done < size && self.has_bulk(done + WINDOW) {
+                    let at = head.wrapping_add(done) % BULK;
+                    let len = WINDOW.min(BULK - at);
+                    // SAFETY: this room is free, and ends within the area.
+                    unsafe { self.lane.bulk.zero(at as usize, len as usize) };
+                    self.claimed = head.wrapping_add(done + len);
+                }
+            }
+            _ => {}
         }
     }
 
@@ -215,7 +224,7 @@ impl Producer {
         // SAFETY: a slot of the ring. `Consumer::peek` acquires the store.
         unsafe { self.lane.records.word((at % RING) as usize) }.store(header, Release);
         self.head.record = next;
-        if self.clean.wrapping_sub(next) < STRIDE {
+        if self.clean.wrapping_sub(next) <= SLOT.max(STRIDE / 16) {
             self.clean_ahead();
         }
         self.duty.is_due()
@@ -239,16 +248,10 @@ impl Producer {
     /// Does the next packets' slow work now, while this one is on its way.
     #[inline(never)]
     fn clean_ahead(&mut self) {
-        if self.clean_to(self.clean.wrapping_add(STRIDE)) {
-            for ahead in (STRIDE..2 * STRIDE).step_by(LINE as usize) {
-                cpu::claim(
-                    self.lane.records.hint((self.clean.wrapping_add(ahead) % RING) as usize),
-                );
-            }
-        }
+        self.clean_to(self.clean.wrapping_add(STRIDE));
     }
 
-    #[inline(always)]
+    /// Zeroes the slots up to `end`, if they are free.
     fn clean_to(&mut self, end: u32) -> bool {
         if end.wrapping_sub(self.tail.record) > RING {
             self.read_tail();
@@ -256,13 +259,13 @@ impl Producer {
                 return false;
             }
         }
-        let mut at = self.clean;
-        while at != end {
-            // SAFETY: a slot of the ring, which the consumer has let go of.
-            unsafe { self.lane.records.word((at % RING) as usize) }.store(0, Relaxed);
-            at = at.wrapping_add(SLOT);
+        while self.clean != end {
+            let at = self.clean % RING;
+            let len = end.wrapping_sub(self.clean).min(RING - at);
+            // SAFETY: slots of the ring, which the consumer has let go of and not yet reached again.
+            unsafe { self.lane.records.zero(at as usize, len as usize) };
+            self.clean = self.clean.wrapping_add(len);
         }
-        self.clean = end;
         true
     }
 
@@ -419,7 +422,7 @@ mod tests {
             (producer.head, producer.tail, producer.clean) = (start, start, 0);
             (consumer.next, consumer.published) = (start, start);
             // SAFETY: the area is one word.
-            unsafe { lane.consumed.word(0) }.store(start.to_word(), Relaxed);
+            unsafe { lane.consumed.word(0) }.store(start.to_word(), Release);
             for len in 1..3000 {
                 let bytes = vec![len as u8; len];
                 // SAFETY: the room is lent until the commit, and the packet until the release.

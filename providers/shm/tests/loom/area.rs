@@ -77,6 +77,14 @@ impl Area {
         NonNull::slice_from_raw_parts(start, len)
     }
 
+    pub unsafe fn zero(&self, at: usize, len: usize) {
+        // SAFETY: as in `word`.
+        for (word, cell) in unsafe { &self.words.as_ref()[at / 8..][..len / 8] } {
+            cell.with_mut(|_| ());
+            word.store(0, Relaxed);
+        }
+    }
+
     pub fn hint(&self, _: usize) -> *const u8 {
         ptr::null()
     }

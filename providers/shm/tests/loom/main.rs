@@ -32,7 +32,6 @@ mod cpu {
     }
 
     pub fn claim(_: *const u8) {}
-    pub unsafe fn seize(_: std::ptr::NonNull<[u8]>) {}
 }
 
 use std::{ptr::NonNull, sync::Arc};
