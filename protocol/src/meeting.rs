@@ -557,10 +557,19 @@ impl Engine {
         self.drop_trial(p);
         let peer = &mut *self.peers[p];
         let lanes: Vec<_> = peer.channels.lanes().collect();
+        let (delivered, mut flights) = (peer.outbox.acked >= peer.outbox.owed(), Vec::new());
         for (rail, conn) in
             peer.path.take().map(|path| (path.rail, path.conn)).into_iter().chain(lanes)
         {
-            self.hang_up(rail, conn);
+            flights.append(&mut self.hang_up(rail, conn));
+        }
+        // The peer has said that it has every frame, whether or not the provider has said so yet.
+        for flight in flights {
+            if let Flight::Gather(Some(op), _) = flight
+                && delivered
+            {
+                self.unpin(op);
+            }
         }
     }
 

@@ -302,7 +302,7 @@ fn a_death_during_an_outage_is_not_ridden_out(cx: &Context) -> Outcome {
 fn closing_amid_faults_still_delivers_everything(cx: &Context) -> Outcome {
     let rates = Rates { loss: 0.1, refusal: 0.1, delay: 0.3, cut: 0.04, ..Rates::default() };
     let len = |tag: u64| [8, cx.policies.eager_limit + 1, 300][tag as usize % 3];
-    let (seeds, mut cuts) = (if cx.budget().is_some() { 8 } else { 400 }, 0);
+    let (seeds, mut cuts) = (if cx.budget().is_some() { 8 } else { 500 }, 0);
     for seed in 0..seeds {
         let [ours, theirs] = [2 * seed, 2 * seed + 1].map(|seed| cx.breakable(&cx.config, seed));
         let part = |side: &mut Side, faults: &Faults| {
