@@ -107,6 +107,12 @@ pub(crate) struct Roster {
     generation: u32,
     /// Each with whether it is the joining of a peer that this side did not dial.
     events: VecDeque<(PeerEvent, bool)>,
+    /// Whether the user has ever asked for an event.
+    read: bool,
+    /// False only if no event is such a joining, which spares a waiting `accept` the search.
+    acceptable: bool,
+    /// The most peers that there have been at once, all of whom may leave at once.
+    most: usize,
     departed: VecDeque<Departed>,
     /// Operations and windows whose memory a lost peer may still write.
     quarantine: BTreeMap<PeerId, (Vec<OpId>, Vec<u64>)>,
@@ -117,6 +123,9 @@ impl Roster {
         Self {
             generation,
             events: VecDeque::new(),
+            read: false,
+            acceptable: false,
+            most: 0,
             departed: VecDeque::new(),
             quarantine: BTreeMap::new(),
         }
@@ -161,20 +170,22 @@ impl Roster {
         self.departed.iter().any(|departed| departed.id == id && departed.delivered)
     }
 
-    /// Forgets peers that came and went long ago without either event being read.
+    /// Forgets peers that came and went long ago without either event being read. If the user only
+    /// ever accepts, it also forgets the departures of those that were accepted.
     fn forget_unread(&mut self, alive: usize) {
-        if self.events.len() < alive + 4 * REMEMBERED {
+        self.most = self.most.max(alive);
+        if self.events.len() < 2 * self.most + 2 * REMEMBERED {
             return;
         }
-        let (mut unread, mut both) = (BTreeSet::new(), BTreeSet::new());
-        for (event, _) in self.events.iter().take(self.events.len() - 2 * REMEMBERED) {
+        let (mut unread, mut stale) = (BTreeSet::new(), BTreeSet::new());
+        for (event, _) in self.events.iter().take(self.events.len() - self.most - REMEMBERED) {
             match event {
                 PeerEvent::Joined(id) => unread.insert(*id),
-                PeerEvent::Left(id, _) => unread.contains(id) && both.insert(*id),
+                PeerEvent::Left(id, _) => (!self.read || unread.contains(id)) && stale.insert(*id),
             };
         }
         self.events
-            .retain(|(PeerEvent::Joined(id) | PeerEvent::Left(id, _), _)| !both.contains(id));
+            .retain(|(PeerEvent::Joined(id) | PeerEvent::Left(id, _), _)| !stale.contains(id));
     }
 }
 
@@ -191,6 +202,7 @@ impl Engine {
 
     /// The next change in who is connected.
     pub fn event(&mut self) -> Option<PeerEvent> {
+        self.roster.read = true;
         self.roster.events.pop_front().map(|(event, _)| event)
     }
 
@@ -212,7 +224,9 @@ impl Engine {
 
     /// Takes the next [`PeerEvent::Joined`] of a peer that this side did not dial, and leaves all others.
     pub fn accepted(&mut self) -> Option<PeerId> {
+        std::mem::take(&mut self.roster.acceptable).then_some(())?;
         let at = self.roster.events.iter().position(|(_, accepted)| *accepted)?;
+        self.roster.acceptable = true;
         self.roster.events.remove(at).map(|(PeerEvent::Joined(id) | PeerEvent::Left(id, _), _)| id)
     }
 
@@ -285,6 +299,7 @@ impl Engine {
         peer.stage = Stage::Joined;
         if peer.id != self.own {
             self.roster.events.push_back((PeerEvent::Joined(peer.id), !peer.dialled));
+            self.roster.acceptable |= !peer.dialled;
         }
         self.news = true;
         std::mem::take(&mut peer.connects).into_iter().for_each(|op| self.finish(op));
@@ -468,5 +483,25 @@ impl Drop for Engine {
             .into_iter()
             .for_each(|op| std::mem::forget(std::mem::take(&mut self.ops[op].memory)));
         self.windows.leak(&windows);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn departures_pile_up_only_for_a_user_who_reads_events() {
+        for read in [false, true] {
+            let mut roster = Roster { read, ..Roster::new(0) };
+            for generation in 1..=2500 {
+                let error = Error::new(ErrorKind::PeerLost, "gone");
+                roster
+                    .events
+                    .push_back((PeerEvent::Left(PeerId::new(1, generation), error), false));
+                roster.forget_unread(1);
+            }
+            assert_eq!(roster.events.len() > 2 * REMEMBERED + 2, read);
+        }
     }
 }
