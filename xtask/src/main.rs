@@ -5,6 +5,7 @@
 //! Nothing here depends on Weft, so that a task starts quickly.
 
 mod cargo;
+mod fuzz;
 mod install;
 mod mpi;
 mod net;
@@ -21,6 +22,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Fuzz every decoder of a peer's bytes.
+    Fuzz(fuzz::Args),
     /// Run libfabric programs and MPI jobs on the libfabric provider.
     Mpi(mpi::Args),
     /// Build the libfabric provider, `target/release/libweft-fi.so`.
@@ -39,6 +42,7 @@ enum Task {
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        Task::Fuzz(args) => fuzz::run(args),
         Task::Mpi(args) => mpi::run(args),
         Task::Ofi(args) => ofi::run(args),
         Task::Net(args) => net::run(args),
