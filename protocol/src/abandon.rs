@@ -3,7 +3,7 @@
 //! Each message has an age, its place in the order of arrival. One that was matched or claimed and is
 //! then given back goes to the oldest posted receive that accepts it, or else back to that place.
 
-use weft_core::Memory;
+use weft_core::{ErrorKind, Memory};
 
 use crate::{
     Claim, Engine, OpId, Selector, Space, Ticket,
@@ -40,8 +40,8 @@ impl Engine {
     /// receive gets that, or the news that it was truncated.
     pub fn abandon_receive(&mut self, id: OpId, space: Space) {
         let usable = |op: &&mut crate::op::Op| {
-            let cut = op.memory.len() < op.envelope.len && !op.allocates;
-            op.age != 0 && (op.error.is_none() || cut)
+            op.age != 0
+                && op.error.as_ref().is_none_or(|error| error.kind() == ErrorKind::Truncated)
         };
         let Some(op) = self.ops.get_mut(id).filter(usable) else { return self.abandon(id) };
         let (envelope, age) = (op.envelope, op.age);
