@@ -42,7 +42,7 @@ impl World {
         if end == other {
             return;
         }
-        let number = self.rng.u64(..2);
+        let number = u64::from(self.rng.u32(..5) == 0);
         let open = |it: &Channel| {
             it.number == number && it.ends.contains(&end) && !it.sides.iter().all(|it| it.closed)
         };

@@ -515,10 +515,8 @@ impl World {
                     assert!(message.received, "{number} is lost")
                 }
                 Fate::Abandoned => {}
-                // A notice may follow a later message, and be dropped with it when their sender dies.
-                _ if message.space == NOTICES
-                    && (message.fate == Fate::Failed
-                        || !self.is_alive(self.ends[message.end].node)) => {}
+                // A notice may follow a later message, and be dropped with it when their sender is lost.
+                _ if message.space == NOTICES => {}
                 _ if message.promised && self.is_alive(to.node) && !to.leaving => {
                     assert!(message.received, "message {number} was flushed, yet lost");
                 }

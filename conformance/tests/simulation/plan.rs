@@ -125,7 +125,9 @@ impl Plan {
 }
 
 fn pose(rng: &mut Rng, rank: usize, largest: usize) -> Loopback {
-    let capabilities = pick(rng, &KINDS);
+    // The pose that can do the most has the most to go wrong.
+    let richest = *KINDS.iter().max_by_key(|kind| kind.iter().count()).unwrap();
+    let capabilities = if rng.u32(..5) == 0 { richest } else { pick(rng, &KINDS) };
     let packet = pick(rng, &[256, 700, 4096]).max(largest / 100);
     let limits = Limits {
         packet,

@@ -14,10 +14,9 @@ use crate::{
 
 type Action = fn(&mut World, usize);
 
-/// Each seed leaves some out, since a bug that needs a few kinds hides among many.
-const ACTIONS: [(Action, usize); 17] = [
+/// Each seed leaves some out and stresses others, since a bug that needs a few kinds hides among many.
+const ACTIONS: [(Action, usize); 16] = [
     (World::send, 30),
-    (World::send, 10),
     (World::look, 25),
     (World::request, 25),
     (World::use_channel, 30),
@@ -50,14 +49,14 @@ impl World {
     }
 
     fn play(&mut self) {
-        let kept = ACTIONS.iter().filter(|_| self.rng.u32(..3) > 0).chain([&ACTIONS[1]]);
-        let actions: Vec<Action> =
-            kept.flat_map(|(action, weight)| vec![*action; *weight]).collect();
-        if self.rng.bool() {
+        let mut weigh = |weight: usize| weight * pick(&mut self.rng, &[0, 0, 0, 1, 1, 1, 1, 6]);
+        let drawn = ACTIONS.iter().flat_map(|(action, weight)| vec![*action; weigh(*weight)]);
+        let actions: Vec<Action> = drawn.chain([World::send as Action; 10]).collect();
+        if self.rng.u32(..3) > 0 {
             let end = self.link(0, 1);
             self.connect(end);
             self.reap(0);
-            (0..40).for_each(|_| _ = self.turn());
+            (0..30).for_each(|_| _ = self.turn());
         }
         for _ in 0..self.plan.actions {
             let Some(end) = self.choose_end() else { return };
@@ -221,7 +220,10 @@ impl World {
         for node in self.living() {
             self.nodes[node].favourite = None;
             let stats = self.engine(node).stats();
-            for gauge in ["operations", "unmatched_bytes", "replay_bytes", "registered_bytes"] {
+            // A peer that has shared a large copy keeps one operation, for its board.
+            let boards = if self.plan.largest > 100_000 { stats.get("peers") + 1 } else { 0 };
+            assert!(stats.get("operations") <= boards, "operations are left on node {node}");
+            for gauge in ["unmatched_bytes", "replay_bytes", "registered_bytes"] {
                 assert_eq!(stats.get(gauge), 0, "{gauge} are left on node {node}");
             }
             assert!(!self.engine(node).has_quarantine());
