@@ -12,6 +12,7 @@ use crate::{
     call::{self, Close, Out, Result, ensure},
     domain::{Domain, Handle, Sink, State},
     info::ERROR_TEXT,
+    pace::linger,
     wait::{Deadline, Waiter, Watch},
 };
 
@@ -147,6 +148,14 @@ unsafe fn take<Format>(
     ensure(count == 0 || !out.is_null(), FI_EINVAL)?;
     if count == 0 || state.sinks.queues[key].entries.len() <= count {
         state.poll(Sink::Queue(key));
+    }
+    let empty = |state: &State| state.sinks.queues[key].is_empty();
+    if count > 0 && state.pace.should_linger(empty(state)) {
+        let paid = linger(|| {
+            state.advance(Sink::Queue(key));
+            !empty(state)
+        });
+        state.pace.lingered(paid);
     }
     let entries = &mut state.sinks.queues[key].entries;
     ensure(!entries.front().ok_or(FI_EAGAIN)?.failed(), FI_EAVAIL)?;

@@ -18,6 +18,7 @@ use crate::{
     fabric::Fabric,
     info::Request,
     mr,
+    pace::Pace,
     transfer::{self, Port},
     wait::Watch,
 };
@@ -45,8 +46,7 @@ pub struct State {
     pub local_regions: usize,
     /// What some thread sleeps on.
     pub armed: Vec<Sink>,
-    /// How many polls in a row found nothing.
-    pub idle: u32,
+    pub pace: Pace,
 }
 
 /// Where completions go.

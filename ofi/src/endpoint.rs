@@ -45,13 +45,17 @@ impl Ep {
         needs: u64,
         call: impl FnOnce(&mut Port, &mut Sinks) -> Result,
     ) -> Result {
-        self.domain().enter(|State { ports, sinks, .. }| {
-            let port = &mut ports[self.key];
-            if port.enabled & needs != needs {
-                return Err(if port.enabled == 0 { FI_EOPBADSTATE } else { FI_EOPNOTSUPP });
-            }
-            call(port, sinks)
-        })
+        self.domain().enter(
+            #[inline(always)]
+            |State { ports, sinks, pace, .. }| {
+                pace.expecting = true;
+                let port = &mut ports[self.key];
+                if port.enabled & needs != needs {
+                    return Err(if port.enabled == 0 { FI_EOPBADSTATE } else { FI_EOPNOTSUPP });
+                }
+                call(port, sinks)
+            },
+        )
     }
 
     fn port<T>(&self, call: impl FnOnce(&mut Port) -> T) -> T {

@@ -6,7 +6,7 @@
 //! - `fabric`, `eq`, `domain`, `av`, `mr`, `cq`, `counter` and `endpoint` are one libfabric object
 //!   each. A domain owns the state of everything opened on it; what C holds is a key into that.
 //! - `transfer` posts operations and turns their completions into queue entries and counts.
-//! - `wait` sleeps on queues and counters.
+//! - `pace` decides how hard an empty queue is polled, and `wait` sleeps on queues and counters.
 
 mod abi;
 mod av;
@@ -20,6 +20,7 @@ mod fabric;
 mod host;
 mod info;
 mod mr;
+mod pace;
 mod transfer;
 mod wait;
 

@@ -21,10 +21,6 @@ use crate::{
     fabric::Fabric,
 };
 
-/// Empty polls before a caller is taken to be waiting for a process that may need its core.
-const PATIENCE: u32 = 256;
-/// From then on, the polls between two offers of the core.
-const YIELD_EVERY: u32 = 16;
 /// How long a blocking call polls before it sleeps.
 const SPIN: Duration = Duration::from_micros(100);
 /// Calls on the domain after which a sleeper is woken, to spare later ones the cost of re-arming.
@@ -184,20 +180,22 @@ impl Watch {
 }
 
 impl State {
-    /// Advances the endpoints that report to `sink`.
-    #[inline]
-    pub fn poll(&mut self, sink: Sink) {
-        self.idle = self.idle.wrapping_add(1);
-        let mut at = 0;
+    /// Advances the endpoints that report to `sink`, and returns whether there was work.
+    #[inline(always)]
+    pub fn advance(&mut self, sink: Sink) -> bool {
+        let (mut at, mut worked) = (0, false);
         while let Some(&port) = self.sinks.watch(sink).ports.get(at) {
-            if self.ports[port].progress(&mut self.sinks) {
-                self.idle = 0;
-            }
+            worked |= self.ports[port].progress(&mut self.sinks);
             at += 1;
         }
-        if self.idle >= PATIENCE && self.idle.is_multiple_of(YIELD_EVERY) {
-            std::thread::yield_now();
-        }
+        worked
+    }
+
+    /// Advances them for a caller that may be spinning.
+    #[inline(always)]
+    pub fn poll(&mut self, sink: Sink) {
+        let worked = self.advance(sink);
+        self.pace.polled(worked);
     }
 
     /// Prepares a sleep on `sink`. False means that it should be read again instead.

@@ -43,25 +43,32 @@ pub fn receive(
     context: usize,
     flags: u64,
 ) -> Result {
-    ep.transfer(pattern.what(), |port, _| {
-        let source = port.source(from)?;
-        let report = port.rx.report(context, pattern.what(), flags);
-        let selector = pattern.selector(source);
-        match pattern {
-            Pattern::Untagged if flags & FI_MULTI_RECV != 0 => {
-                // It would hold up later receives for other peers.
-                ensure(source.is_none(), FI_EOPNOTSUPP)?;
-                port.receive_many(report, pieces.single().ok_or(FI_EINVAL)?);
+    ep.transfer(
+        pattern.what(),
+        #[inline(always)]
+        |port, _| {
+            let source = port.source(from)?;
+            let report = port.rx.report(context, pattern.what(), flags);
+            let selector = pattern.selector(source);
+            match pattern {
+                Pattern::Untagged if flags & FI_MULTI_RECV != 0 => {
+                    // It would hold up later receives for other peers.
+                    ensure(source.is_none(), FI_EOPNOTSUPP)?;
+                    port.receive_many(report, pieces.single().ok_or(FI_EINVAL)?);
+                }
+                Pattern::Untagged if port.multi.is_busy() => {
+                    port.multi.hold(report, selector, pieces.target(0, pieces.len));
+                }
+                _ => port.post(
+                    report,
+                    Kind::Receive,
+                    #[inline(always)]
+                    |weft, key| weft.post_recv(selector, pieces.target(0, pieces.len), key),
+                ),
             }
-            Pattern::Untagged if port.multi.is_busy() => {
-                port.multi.hold(report, selector, pieces.target(0, pieces.len));
-            }
-            _ => port.post(report, Kind::Receive, |weft, key| {
-                weft.post_recv(selector, pieces.target(0, pieces.len), key)
-            }),
-        }
-        Ok(())
-    })
+            Ok(())
+        },
+    )
 }
 
 /// A receive with the application's own flags. Some of them mean that `pieces` are not to be read.

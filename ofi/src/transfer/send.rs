@@ -19,19 +19,23 @@ pub fn send(
     context: usize,
     flags: u64,
 ) -> Result {
-    ep.transfer(what | FI_SEND, |port, sinks| {
-        let peer = port.peers.get(to)?;
-        let report = port.tx.report(context, what | FI_SEND, flags);
-        if flags & CONFIRMED == 0
-            && pieces.len <= INJECT_SIZE
-            && let Some(bytes) = pieces.as_slice()
-            && let Ok(true) = port.weft.try_send(peer, tag, bytes)
-        {
-            port.succeed(sinks, Entry::new(report.context, report.flags));
-            return Ok(());
-        }
-        port.post_send(sinks, peer, tag, pieces, report, flags)
-    })
+    ep.transfer(
+        what | FI_SEND,
+        #[inline(always)]
+        |port, sinks| {
+            let peer = port.peers.get(to)?;
+            let report = port.tx.report(context, what | FI_SEND, flags);
+            if flags & CONFIRMED == 0
+                && pieces.len <= INJECT_SIZE
+                && let Some(bytes) = pieces.as_slice()
+                && let Ok(true) = port.weft.try_send(peer, tag, bytes)
+            {
+                port.succeed(sinks, Entry::new(report.context, report.flags));
+                return Ok(());
+            }
+            port.post_send(sinks, peer, tag, pieces, report, flags)
+        },
+    )
 }
 
 impl Port {

@@ -1,0 +1,91 @@
+//! How a queue that is empty gets polled. MPI libraries never sleep, so the pace is ours to set.
+//!
+//! Their loops take far longer between two reads than a reply takes to cross shared memory, so the
+//! first empty read after a post lingers, for as long as that keeps paying. And they put more ranks
+//! on a host than it has cores, so a caller that finds nothing for long offers its core to others.
+
+use std::time::{Duration, Instant};
+
+/// The longest that one read lingers.
+const LINGER: Duration = Duration::from_micros(8);
+/// The polls between two readings of the clock.
+const POLLS: u32 = 16;
+/// The most chances to linger that are passed up after one was in vain.
+const MOST_SKIPPED: u32 = 255;
+/// Empty polls before a caller is taken to be waiting for a process that may need its core.
+const PATIENCE: u32 = 256;
+/// From then on, the polls between two offers of the core.
+const YIELD_EVERY: u32 = 16;
+
+#[derive(Default)]
+pub struct Pace {
+    /// Whether an operation was posted since a read last found something or lingered.
+    pub expecting: bool,
+    /// Doubles whenever lingering is in vain.
+    back_off: u32,
+    skipped: u32,
+    /// How many polls in a row found no work.
+    idle: u32,
+}
+
+impl Pace {
+    /// Notes a poll, and yields if it is time to.
+    #[inline]
+    pub fn polled(&mut self, worked: bool) {
+        self.idle = if worked { 0 } else { self.idle.wrapping_add(1) };
+        if self.idle >= PATIENCE && self.idle.is_multiple_of(YIELD_EVERY) {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Notes a read, and says whether it should linger.
+    #[inline]
+    pub fn should_linger(&mut self, empty: bool) -> bool {
+        if !std::mem::take(&mut self.expecting) || !empty {
+            return false;
+        }
+        self.skipped += 1;
+        self.skipped > self.back_off
+    }
+
+    pub fn lingered(&mut self, paid: bool) {
+        self.back_off =
+            if paid { self.back_off / 2 } else { MOST_SKIPPED.min(2 * self.back_off + 1) };
+        self.skipped = if paid { self.back_off } else { 0 };
+    }
+}
+
+/// Calls `found` until it says so, or the time to linger is up.
+#[inline]
+pub fn linger(mut found: impl FnMut() -> bool) -> bool {
+    let mut start = None;
+    while !(0..POLLS).any(|_| found()) {
+        let now = Instant::now();
+        if now - *start.get_or_insert(now) >= LINGER {
+            return false;
+        }
+    }
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lingers(pace: &mut Pace, posts: usize, pays: bool) -> usize {
+        let mut post_and_read = || {
+            pace.expecting = true;
+            pace.should_linger(true).then(|| pace.lingered(pays))
+        };
+        (0..posts).filter_map(|_| post_and_read()).count()
+    }
+
+    #[test]
+    fn lingering_goes_on_only_while_it_pays() {
+        let mut pace = Pace::default();
+        assert_eq!(lingers(&mut pace, 1000, true), 1000);
+        assert!(!pace.should_linger(true), "nothing was posted");
+        assert!(lingers(&mut pace, 10_000, false) < 50);
+        assert!(lingers(&mut pace, 1000, true) > 700);
+    }
+}
