@@ -54,7 +54,7 @@ fn config() -> Config {
 
 fn main() -> Result<()> {
     weft_conformance::become_child(|| Ok(config()));
-    let filters = vec!["packets::a_stream".into(), "lanes::messages_fill".into()];
+    let filters = ["packets::a_stream".into(), "lanes::messages_fill".into()];
     for (name, passed, seconds) in
         [("behaves", 1, 60), ("doubles", 0, 60), ("crashes", 0, 60), ("hangs", 0, 1)]
     {

@@ -126,8 +126,8 @@ impl Engine {
             .as_slice()
             .filter(|_| copied && !ticket.confirmed)
             .map(NonNull::from);
-        // SAFETY: sending at once touches no operation, so the bytes stay where they are.
         if let Some(bytes) = bytes
+            // SAFETY: sending at once touches no operation, so the bytes stay where they are.
             && self.send_at_once(id, tag, unsafe { bytes.as_ref() })
         {
             self.finish(op);
