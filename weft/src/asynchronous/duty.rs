@@ -25,8 +25,12 @@ const SLICE: Duration = Duration::from_micros(4);
 const POLLS: u32 = 16;
 /// After this many futures have finished, the next one yields, so that a busy task starves no other.
 const BUDGET: u32 = 128;
-/// After this many replies in a row have come within their first slice, their task is left to poll alone.
-const STREAK: u32 = 256;
+/// A task that has been the only one to wait this many times, each soon after the last, is left to
+/// poll alone. That is put to the test again after each `STREAK_LIMIT` waits.
+const STREAK: u32 = 32;
+const STREAK_LIMIT: u32 = 4096;
+/// A turn on duty is a single poll at first, since its task may be on its way to other work.
+const BRIEF_TURNS: u32 = 4;
 /// The most waits that go without a first slice, after those have kept failing.
 const LONGEST_PENALTY: u32 = 1024;
 
@@ -117,7 +121,14 @@ impl Rota {
     /// slice pays only for a lone task whose answer comes soon: others may have requests to send first.
     #[inline]
     fn first_polls(&mut self, task: usize) -> u32 {
-        if std::mem::replace(&mut self.task, task) != task {
+        let same = std::mem::replace(&mut self.task, task) == task;
+        let missed = matches!(self.duty, Duty::Held(_)) && self.turns > 2 * BRIEF_TURNS;
+        let steady = same && !missed && self.duty != Duty::Armed;
+        (self.streak, self.turns) = (if steady { (self.streak + 1) % STREAK_LIMIT } else { 0 }, 0);
+        if self.duty == Duty::Streak && self.streak < STREAK {
+            self.duty = Duty::Vacant;
+        }
+        if !same {
             u32::from(!matches!(self.duty, Duty::Held(_)))
         } else if !self.expecting {
             1
@@ -129,23 +140,26 @@ impl Rota {
         }
     }
 
-    /// Short at first, since the task may be polling on its way to other work.
     fn later_polls(&self) -> u32 {
-        if self.expecting { u32::MAX } else { 4 << self.turns.min(16) }
+        if self.expecting || self.turns >= BRIEF_TURNS { u32::MAX } else { 1 }
+    }
+
+    /// A future has finished.
+    #[inline]
+    fn note_finish(&mut self) {
+        self.finished += 1;
+        if self.streak >= STREAK && self.duty != Duty::Armed {
+            self.duty = Duty::Streak;
+        }
     }
 
     #[inline]
     fn score_first_slice(&mut self, paid: bool) {
         if paid {
             self.penalty = self.penalty.saturating_sub(1);
-            self.streak = self.streak.saturating_add(1);
-            if self.streak >= STREAK {
-                self.duty = Duty::Streak;
-            }
         } else {
             self.barred = self.penalty;
             self.penalty = (self.penalty * 2 + 1).min(LONGEST_PENALTY);
-            self.streak = 0;
         }
     }
 }
@@ -251,7 +265,7 @@ impl Handle {
                 answer => answer,
             };
             if answer.is_some() {
-                inside.tasks.rota.finished += 1;
+                inside.tasks.rota.note_finish();
                 seat.take().inspect(|seat| inside.tasks.leave(*seat));
                 return answer;
             }
@@ -287,7 +301,6 @@ impl Handle {
             let polls = rota.later_polls();
             return self.spin(inside, polls, wait);
         }
-        rota.turns = 0;
         let polls = rota.first_polls(waker.data().addr());
         let answer = self.spin(inside, polls, wait);
         if polls == u32::MAX {
@@ -317,7 +330,7 @@ impl Handle {
             if poll == polls || inside.tasks.seats.has_woken() || self.0.wanted.load(Relaxed) > 0 {
                 break;
             }
-            if worked || poll % POLLS == 0 {
+            if worked || poll % POLLS == POLLS / 4 {
                 let now = Instant::now();
                 if now >= *end.get_or_insert(now + SLICE) {
                     break;
