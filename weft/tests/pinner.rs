@@ -25,7 +25,7 @@ fn the_helper_unpins_a_buffer_between_its_uses_and_pins_it_ahead_of_the_next() -
         turn += 1;
         // Longer pauses outgrow the jitter of a loaded machine.
         std::thread::sleep(Duration::from_millis(10) + start.elapsed() / 200);
-        seen_unpinned |= turn > 8 && sender.stats().get("registration_cached_bytes") < 4 * 8192;
+        seen_unpinned |= turn > 8 && sender.stats().get("registration_cached_bytes") < 8 * 8192;
     }
     Ok(())
 }

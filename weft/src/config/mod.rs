@@ -32,7 +32,7 @@ type Tune = Arc<dyn Fn(&mut Policies) + Send + Sync>;
 /// let config = weft::Config::new().set("provider", "loopback")?.set("budget", "16 MiB")?;
 /// let config = config.tune("loopback", |policies| policies.eager_limit = 1024);
 /// assert!(config.report()?.problem.is_none());
-/// # weft::Result::Ok(())
+/// # Ok::<(), weft::Error>(())
 /// ```
 #[derive(Clone, Default)]
 pub struct Config {
