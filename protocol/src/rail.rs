@@ -3,7 +3,8 @@
 use std::{ptr::NonNull, sync::Arc, time::Instant};
 
 use weft_core::{
-    Access, Blob, Capabilities, ConnId, Endpoint, Events, Info, Notice, Result, Route, Span,
+    Access, Blob, Capabilities, ConnId, Endpoint, Error, ErrorKind, Events, Info, Notice, Result,
+    Route, Span,
 };
 
 use crate::{
@@ -145,6 +146,10 @@ impl Rail {
     ) -> Result<Span<'a>> {
         if op.lease(index).is_none() {
             let whole = op.memory.range_at(0);
+            // Whoever finds a lease on an operation takes it to cover every byte.
+            if self.registrar.is_some() && whole.len() < op.memory.len() {
+                return Err(Error::new(ErrorKind::Unsupported, "vectored memory is copied"));
+            }
             self.pin(index, op, whole, access)?;
         }
         Ok(Span { range, region: op.lease(index).map(|lease| lease.region()) })
