@@ -253,10 +253,12 @@ impl Driver {
 
     /// Prepares the user's descriptor. False if the user should look for work instead of sleeping.
     pub fn arm(&mut self) -> bool {
-        if self.descriptor.raised.load(SeqCst) {
-            self.lower_signal();
-        }
         self.armed = false;
+        if self.descriptor.raised.load(SeqCst) {
+            // The news that raised it may have come after the user last looked.
+            self.lower_signal();
+            return false;
+        }
         loop {
             self.progress();
             if self.has_news() {

@@ -99,6 +99,9 @@ fn the_descriptor_tells_of_peers_and_completions_and_then_falls_quiet(cx: &Conte
             ep.probe(2)?;
             falls_quiet(&mut ep);
             other.sync();
+            other.sync();
+            assert!(!ep.arm(), "a message that came after the last look would be slept through");
+            other.sync();
             assert!(matches!(event(&mut ep)?, PeerEvent::Left(..)));
             falls_quiet(&mut ep);
             Ok(())
@@ -110,6 +113,10 @@ fn the_descriptor_tells_of_peers_and_completions_and_then_falls_quiet(cx: &Conte
             ep.send(peer, 1, &[])?;
             ep.send(peer, 2, &[])?;
             std::thread::sleep(GLANCE);
+            lead.sync();
+            lead.sync();
+            ep.send(peer, 3, &[])?;
+            ep.flush(peer)?;
             lead.sync();
             lead.sync();
             Ok(())
