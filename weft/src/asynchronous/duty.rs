@@ -373,6 +373,9 @@ impl Handle {
     /// Gives up the seat of a future that is being dropped, and lets it clean up.
     #[cold]
     pub(super) fn withdraw(&self, seats: &[Option<Seat>], clean: impl FnOnce(&mut Driver)) {
+        if self.is_inherited() {
+            return;
+        }
         let _wakers: Vec<_> = self.with(|inside| {
             let leave = |seat: &Seat| {
                 let waker = inside.tasks.seats.rouse(*seat);

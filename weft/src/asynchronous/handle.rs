@@ -79,6 +79,11 @@ impl Handle {
         self.call(Endpoint::stats)
     }
 
+    /// Whether this is a forked child's copy, which must leave the parent's connections alone.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.0.fabric.0.is_inherited()
+    }
+
     #[inline(always)]
     fn lock(&self) -> MutexGuard<'_, Endpoint> {
         match self.0.endpoint.try_lock() {

@@ -81,7 +81,11 @@ impl Watcher {
 impl Drop for Watcher {
     /// The runtime is shutting down. Futures on another one go on, and start a new task there.
     fn drop(&mut self) {
-        let Some(handle) = self.handle.upgrade().map(Handle) else { return };
+        let Some(handle) =
+            self.handle.upgrade().map(Handle).filter(|handle| !handle.is_inherited())
+        else {
+            return;
+        };
         let _waker = handle.with(|inside| {
             inside.tasks.rota.duty = Duty::Vacant;
             std::mem::take(&mut inside.tasks.rota.reactor)

@@ -45,7 +45,8 @@ fn bytes_arrive_intact_both_ways_whatever_the_sizes_of_reads_and_writes() {
             while let len @ 1.. = reader.read(&mut bytes[at..at + size(&mut random)]).await? {
                 at += len;
             }
-            Ok(assert!(bytes[..at] == payload(seed ^ 1, LEN)))
+            assert!(bytes[..at] == payload(seed ^ 1, LEN));
+            Ok(())
         };
         Ok(try_join(write, read).await.map(drop)?)
     }
@@ -150,6 +151,7 @@ fn bytes_beyond_the_credit_and_junk_cost_only_their_own_stream() {
         assert_eq!(overrun.read(&mut [0]).await.unwrap_err().kind(), ErrorKind::InvalidData);
         near.write_all(b"unharmed").await?;
         near.close().await?;
-        Ok(assert_eq!(read_all(&mut far).await?, b"unharmed"))
+        assert_eq!(read_all(&mut far).await?, b"unharmed");
+        Ok(())
     });
 }

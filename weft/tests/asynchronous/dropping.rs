@@ -277,7 +277,11 @@ fn a_forgotten_future_stalls_no_other() {
             };
             // Unlike `join`, this polls a future only when that one has been woken.
             let both = [
-                async { Ok(assert_eq!(pair.right.recv_bytes(1).await?.1, "through")) }.boxed(),
+                async {
+                    assert_eq!(pair.right.recv_bytes(1).await?.1, "through");
+                    Ok(())
+                }
+                .boxed(),
                 forget_and_send.boxed(),
             ];
             let all: futures_util::stream::FuturesUnordered<_> = both.into_iter().collect();

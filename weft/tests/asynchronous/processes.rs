@@ -85,7 +85,8 @@ fn a_client_stopped_in_mid_message_holds_up_no_other_and_loses_nothing() {
                 drop(requests);
                 client.signal(Signal::CONT)?;
                 assert!(pair.right.recv_bytes(Selector::ANY).await?.1 == payload(1, LARGE));
-                Ok(assert_eq!(pair.right.recv_bytes(Selector::ANY).await?.0.tag, 2))
+                assert_eq!(pair.right.recv_bytes(Selector::ANY).await?.0.tag, 2);
+                Ok(())
             })
         });
     }
@@ -106,10 +107,11 @@ fn a_killed_peer_fails_its_stream_and_its_message_and_is_never_a_clean_end() {
                 let mut bytes = Vec::new();
                 let end = stream.read_to_end(&mut bytes).await.unwrap_err();
                 assert_eq!((&bytes[..], end.kind()), (&b"so far"[..], ErrorKind::ConnectionReset));
-                Ok(assert_eq!(
+                assert_eq!(
                     stream.write(b"?").await.unwrap_err().kind(),
                     ErrorKind::ConnectionReset
-                ))
+                );
+                Ok(())
             })
         });
     }

@@ -143,7 +143,8 @@ fn a_handle_outlives_its_runtime_and_works_while_that_is_not_running() {
         let pair = runtime().block_on(Pair::new("shm"))?;
         let exchange = || async {
             let (received, sent) = join(pair.right.recv_bytes(1), pair.deliver(1, b"again")).await;
-            sent.and(Ok(assert_eq!(received?.1, "again")))
+            assert_eq!(received?.1, "again");
+            sent
         };
         let second = runtime();
         second.block_on(exchange())?;
