@@ -91,7 +91,7 @@ impl Default for Options {
 /// weft_conformance::become_child(weft::Config::from_env);
 /// let summary = weft_conformance::run(&weft::Config::from_env()?, &Default::default())?;
 /// assert_eq!(summary.failed, 0);
-/// # weft::Result::Ok(())
+/// # Ok::<(), weft::Error>(())
 /// ```
 pub fn run(config: &Config, options: &Options) -> Result<Summary> {
     let subjects = Subject::selected(config)?;
