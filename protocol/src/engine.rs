@@ -24,6 +24,7 @@ use crate::{
     stats::Counters,
     store::Stored,
     table::Ops,
+    wire::eager,
 };
 
 /// Beside a much cheaper provider, one that has been idle for this many polls gets one poll in as many.
@@ -117,7 +118,7 @@ pub struct Engine {
     stirred: bool,
     /// Peers with timers.
     watched: Vec<PeerId>,
-    /// Whether this call of `progress` has completed a receive.
+    /// Whether this call of `progress` has completed a receive or a confirmed send.
     pub(crate) delivered: bool,
     /// Whether anything but a completion has happened that a waiting user would act on.
     pub(crate) news: bool,
@@ -218,7 +219,12 @@ impl Engine {
         loop {
             let rail = &mut self.rails[index];
             let Some(&packet) = rail.events.packets.get(rail.cursor) else { break };
-            if self.delivered && self.posted.is_empty() {
+            let unawaited = || {
+                // SAFETY: the provider has not been polled or armed since it reported the packet.
+                eager::space(unsafe { packet.bytes.as_ref() })
+                    .is_some_and(|space| !self.posted.may_await(space))
+            };
+            if self.delivered && (self.posted.is_empty() || unawaited()) {
                 // The user is about to post the next receive. Left where it is, a message is copied once.
                 break;
             }

@@ -262,6 +262,7 @@ impl Engine {
             log.release(fresh as usize, |body| released.extend(body.op()));
         }
         let confirmed = outbox.confirming.partition_point(|(needed, _)| *needed <= outbox.acked);
+        self.delivered |= confirmed > 0;
         released.extend(outbox.confirming.drain(..confirmed).map(|(_, send)| send));
         released.into_iter().for_each(|op| self.unpin(op));
         self.advance_flushes(p);

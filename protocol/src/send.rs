@@ -208,6 +208,10 @@ impl Engine {
                 self.counters.zero_copy_eager_sends += 1;
                 Body::Held(id, range)
             }
+            // It is pinned until the acknowledgement anyway, so neither the log nor the provider need copy it.
+            Some(range) if op.confirmed && !capabilities.contains(Capabilities::REGISTRATION) => {
+                Body::Held(id, range)
+            }
             Some(range) => Body::Lent(id, range),
             None => Body::Owned(op.memory.to_vec().into()),
         };

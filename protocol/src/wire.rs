@@ -188,6 +188,13 @@ pub(crate) mod eager {
         }
     }
 
+    /// The space of the eager message that `packet` seems to start.
+    #[inline]
+    pub fn space(packet: &[u8]) -> Option<Space> {
+        let [.., kind, space, _] = *packet.first_chunk::<8>()?;
+        (kind == KIND).then_some(Space(space))
+    }
+
     /// The tag and the body of `packet`, if it is a whole eager message that is not urgent.
     #[inline(always)]
     pub fn plain(packet: &[u8]) -> Option<(Tag, &[u8])> {

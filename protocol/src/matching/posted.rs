@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::index::{Index, Shape};
-use crate::{OpId, PeerId, Selector, Tag};
+use crate::{OpId, PeerId, Selector, Space, Tag};
 
 /// Empty indexes beyond this many are freed.
 const SPARE_INDEXES: usize = 8;
@@ -23,6 +23,8 @@ pub(crate) struct Posted {
     fresh: VecDeque<(Selector, OpId)>,
     indexes: Vec<Index>,
     indexed: usize,
+    /// The same by space, so that a standing receive in one space does not slow the others.
+    indexed_by_space: Vec<usize>,
 }
 
 impl Posted {
@@ -32,15 +34,27 @@ impl Posted {
     }
 
     #[inline(always)]
+    fn has_indexed(&self, space: Space) -> bool {
+        self.indexed > 0
+            && self.indexed_by_space.get(usize::from(space.0)).is_some_and(|count| *count > 0)
+    }
+
+    /// False only if no receive is for `space`.
+    #[inline]
+    pub fn may_await(&self, space: Space) -> bool {
+        !self.fresh.is_empty() || self.has_indexed(space)
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, selector: Selector, op: OpId) {
         self.fresh.push_back((selector, op));
     }
 
-    /// The oldest receive of all, if it accepts a message and was never overtaken.
+    /// The oldest receive in a message's space, if it accepts the message and was never overtaken.
     #[inline(always)]
     pub fn next_for(&self, peer: PeerId, tag: Tag) -> Option<OpId> {
         let (selector, op) = self.fresh.front()?;
-        if self.indexed == 0 && selector.matches(peer, tag) { Some(*op) } else { None }
+        if !self.has_indexed(tag.space) && selector.matches(peer, tag) { Some(*op) } else { None }
     }
 
     /// Removes the receive that [`next_for`](Self::next_for) gave.
@@ -51,7 +65,7 @@ impl Posted {
 
     /// Finds the oldest receive for a message, and takes it if its serial is below `horizon`.
     pub fn take(&mut self, peer: PeerId, tag: Tag, horizon: u64) -> Match {
-        if self.indexed > 0 {
+        if self.has_indexed(tag.space) {
             let found = self.take_indexed(peer, tag, horizon);
             if found != Match::None {
                 return found;
@@ -96,6 +110,9 @@ impl Posted {
         });
         self.indexes[at].push(shape.key(selector.source, selector.bits), (op.serial, op.slot));
         self.indexed += 1;
+        let space = usize::from(shape.space.0);
+        self.indexed_by_space.resize(self.indexed_by_space.len().max(space + 1), 0);
+        self.indexed_by_space[space] += 1;
     }
 
     fn index_of(&self, shape: Shape) -> Option<usize> {
@@ -104,6 +121,7 @@ impl Posted {
 
     fn unindexed(&mut self, at: usize) {
         self.indexed -= 1;
+        self.indexed_by_space[usize::from(self.indexes[at].shape.space.0)] -= 1;
         if self.indexes.len() > SPARE_INDEXES && self.indexes[at].is_empty() {
             self.indexes.swap_remove(at);
         }

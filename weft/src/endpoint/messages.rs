@@ -71,6 +71,16 @@ impl Endpoint {
 
     /// As [`post_send`](Self::post_send), but completes only once the peer's endpoint has the whole
     /// message, matched or not. Unlike a flush, it does not wait for earlier sends to be matched.
+    ///
+    /// ```
+    /// let fabric = weft::Fabric::new()?;
+    /// let (mut sender, mut receiver) = (fabric.endpoint()?, fabric.endpoint()?);
+    /// let peer = sender.connect(&receiver.address())?;
+    /// let op = sender.post_send_confirmed(peer, 7, b"there".to_vec(), 0);
+    /// sender.wait_for(op)?.result?;
+    /// assert_eq!(receiver.stats().get("unmatched_messages"), 1);
+    /// # Ok::<(), weft::Error>(())
+    /// ```
     pub fn post_send_confirmed(
         &mut self,
         peer: PeerId,

@@ -33,6 +33,15 @@ impl Endpoint {
 
     /// As [`expose`](Self::expose), under a key of the caller's choice, which must be neither zero
     /// nor in use. Any peer that guesses the key has its rights.
+    ///
+    /// ```
+    /// use weft::{RemoteKey, Rights};
+    /// let (mut owner, key) = (weft::Fabric::new()?.endpoint()?, RemoteKey::from_bits(7));
+    /// assert!(owner.expose_as(key, vec![1], Rights::READ).is_ok());
+    /// assert!(owner.expose_as(key, vec![2], Rights::READ).is_err());
+    /// assert_eq!(owner.revoke(key)?.into_vec(), [1]);
+    /// # Ok::<(), weft::Error>(())
+    /// ```
     pub fn expose_as(
         &mut self,
         key: RemoteKey,
