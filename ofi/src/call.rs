@@ -133,3 +133,13 @@ pub unsafe fn copy_text(text: &[u8], out: *mut c_char, room: usize) -> usize {
     }
     len + 1
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_error_code() {
+        assert_eq!(status(|| panic!("on purpose")), -FI_EOTHER);
+    }
+}

@@ -89,7 +89,7 @@ extern "C" fn control(counter: &Counter, command: c_int, out: Out<c_int>) -> c_i
 extern "C" fn read<const FAILURES: bool>(counter: &Counter) -> u64 {
     let mut values = [0; 2];
     call::status(|| {
-        values = counter.domain().enter(|state| counter.look(state));
+        values = counter.domain().poll(|state| counter.look(state));
         Ok(())
     });
     values[usize::from(FAILURES)]

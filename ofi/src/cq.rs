@@ -58,7 +58,7 @@ impl Entry {
 }
 
 impl Queue {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, entry: Entry) {
         self.entries.push_back(entry);
         self.watch.news = true;
@@ -133,6 +133,15 @@ extern "C" fn control(cq: &Cq, command: c_int, out: Out<c_int>) -> c_int {
     call::status(|| Waiter::control(cq.own.as_deref(), command, out))
 }
 
+#[inline(never)]
+fn linger_on(state: &mut State, key: usize) {
+    let paid = linger(|| {
+        state.advance(Sink::Queue(key));
+        !state.sinks.queues[key].is_empty()
+    });
+    state.pace.lingered(paid);
+}
+
 /// Moves entries to `out`, up to the first failure.
 ///
 /// # Safety
@@ -148,14 +157,11 @@ unsafe fn take<Format>(
     ensure(count == 0 || !out.is_null(), FI_EINVAL)?;
     if count == 0 || state.sinks.queues[key].entries.len() <= count {
         state.poll(Sink::Queue(key));
+    } else {
+        state.pace.polled(true);
     }
-    let empty = |state: &State| state.sinks.queues[key].is_empty();
-    if count > 0 && state.pace.should_linger(empty(state)) {
-        let paid = linger(|| {
-            state.advance(Sink::Queue(key));
-            !empty(state)
-        });
-        state.pace.lingered(paid);
+    if count > 0 && state.pace.should_linger(state.sinks.queues[key].is_empty()) {
+        linger_on(state, key);
     }
     let entries = &mut state.sinks.queues[key].entries;
     ensure(!entries.front().ok_or(FI_EAGAIN)?.failed(), FI_EAVAIL)?;
@@ -179,14 +185,22 @@ unsafe extern "C" fn read<Format>(cq: &Cq, out: *mut Format, count: usize) -> is
     unsafe { readfrom(cq, out, count, null_mut()) }
 }
 
+#[inline(always)]
 unsafe extern "C" fn readfrom<Format>(
     cq: &Cq,
     out: *mut Format,
     count: usize,
     sources: *mut u64,
 ) -> isize {
-    // SAFETY: both arrays have room for `count`.
-    call::count(|| cq.domain().enter(|state| unsafe { take(state, cq.key, out, count, sources) }))
+    call::count(|| {
+        cq.domain().poll(
+            #[inline(always)]
+            |state| {
+                // SAFETY: both arrays have room for `count`.
+                unsafe { take(state, cq.key, out, count, sources) }
+            },
+        )
+    })
 }
 
 unsafe extern "C" fn sread<Format>(

@@ -80,6 +80,19 @@ impl Domain {
         self.run(!self.serialized, call)
     }
 
+    /// Runs a call that polls. If it is time to yield, that happens outside the lock.
+    #[inline(always)]
+    pub fn poll<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
+        let (result, tired) = self.enter(
+            #[inline(always)]
+            |state| (call(state), state.pace.is_tired()),
+        );
+        if tired {
+            std::thread::yield_now();
+        }
+        result
+    }
+
     /// Runs a control call. Those may race with each other under any threading model.
     pub fn control<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
         self.run(true, call)

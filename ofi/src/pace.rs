@@ -29,13 +29,15 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// Notes a poll, and yields if it is time to.
     #[inline]
     pub fn polled(&mut self, worked: bool) {
         self.idle = if worked { 0 } else { self.idle.wrapping_add(1) };
-        if self.idle >= PATIENCE && self.idle.is_multiple_of(YIELD_EVERY) {
-            std::thread::yield_now();
-        }
+    }
+
+    /// Whether it is time to offer the core.
+    #[inline]
+    pub fn is_tired(&self) -> bool {
+        self.idle >= PATIENCE && self.idle.is_multiple_of(YIELD_EVERY)
     }
 
     /// Notes a read, and says whether it should linger.

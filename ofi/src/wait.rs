@@ -134,7 +134,7 @@ impl Waiter {
         self.blocked.fetch_add(1, SeqCst);
         let answer = loop {
             let drowsy = self.kind != FI_WAIT_YIELD && start.elapsed() > SPIN;
-            let (answer, armed) = domain.enter(|state| {
+            let (answer, armed) = domain.poll(|state| {
                 let answer = check(state);
                 let armed = answer.is_none() && drowsy && state.arm(sink);
                 state.sinks.watch(sink).sleepers += usize::from(armed);
@@ -183,10 +183,10 @@ impl State {
     /// Advances the endpoints that report to `sink`, and returns whether there was work.
     #[inline(always)]
     pub fn advance(&mut self, sink: Sink) -> bool {
-        let (mut at, mut worked) = (0, false);
-        while let Some(&port) = self.sinks.watch(sink).ports.get(at) {
+        let mut worked = false;
+        for at in 0..self.sinks.watch(sink).ports.len() {
+            let port = self.sinks.watch(sink).ports[at];
             worked |= self.ports[port].progress(&mut self.sinks);
-            at += 1;
         }
         worked
     }
@@ -224,7 +224,6 @@ impl State {
             for port in sinks.watch(*sink).ports.clone() {
                 let quiet = (0..DISTURBANCES).any(|_| {
                     ports[port].progress(sinks);
-                    ports[port].skip_events();
                     ports[port].weft.arm()
                 });
                 sinks.watch(*sink).news |= !quiet;

@@ -61,16 +61,21 @@ struct Suite {
     scratch: PathBuf,
 }
 
+impl Args {
+    fn features(&self) -> &str {
+        if self.parts.contains(&Part::Verbs) { "verbs" } else { "" }
+    }
+}
+
 pub fn run(mut args: Args) -> Result<()> {
     if args.parts.is_empty() {
         args.parts = Part::value_variants().to_vec();
     }
     install::apt(&["gcc", "iproute2", "libfabric-bin", "libfabric-dev", "util-linux"])?;
-    let verbs = args.parts.contains(&Part::Verbs);
-    if verbs {
+    if args.parts.contains(&Part::Verbs) {
         crate::verbs::install()?;
     }
-    let provider = ofi::build_with(&args.profile, if verbs { "verbs" } else { "" })?;
+    let provider = ofi::build_with(&args.profile, args.features())?;
     let scratch = cargo::target().join("mpi");
     fs::create_dir_all(&scratch)?;
     let suite = Suite { args, provider, scratch };
@@ -107,7 +112,8 @@ impl Suite {
     fn manual(&self) -> Result<()> {
         step("layout", || {
             let mut test = cargo::command();
-            test.args(["test", "--package", "weft-ofi", "--lib", "--", "--ignored", "layout"]);
+            test.args(["test", "--package", "weft-ofi", "--profile", &self.args.profile]);
+            test.args(["--features", self.args.features(), "--lib", "--", "--ignored", "layout"]);
             let output = process::output(&mut test, cargo::LIMIT)?;
             ensure!(output.contains("1 passed"), "the test did not run\n{output}");
             Ok("our definitions match the headers".into())

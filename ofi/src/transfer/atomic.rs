@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use weft::{Atomic, AtomicOp};
 
-use super::{Kind, Operation, SILENT, tx_flags};
+use super::{Kind, SILENT, tx_flags};
 use crate::{
     abi::*,
     call::{self, Out, Result, ensure},
@@ -156,7 +156,7 @@ unsafe fn apply(ep: &Ep, msg: &fi_msg_atomic, family: Family, flags: u64) -> Res
             let op = make(operand.map_or(0, load), compared.map_or(0, load));
             let part = result.map_or(whole, |into| {
                 let kind = Kind::Fetch { whole: whole as usize, into, narrow };
-                port.operations.insert(Operation { report, id: None, kind }) as u64
+                port.operations.insert(report, kind).0
             });
             let offset = range.addr.saturating_add((at * size) as u64);
             let atomic = if narrow { Atomic::u32(op) } else { Atomic::u64(op) };

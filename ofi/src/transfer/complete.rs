@@ -1,14 +1,22 @@
 //! Turns Weft's completions into queue entries and counts.
 
-use weft::{Completion, Envelope, Error, ErrorKind};
+use weft::{Completion, Envelope, Error, ErrorKind, Memory};
 
-use super::{Kind, Port, Report};
+use super::{Kind, Operation, Port, Report};
 use crate::{
     abi::*,
     call,
     cq::{Entry, Failure, Queue},
     domain::Sinks,
 };
+
+/// What matters of a completion.
+pub(super) struct Done {
+    pub envelope: Envelope,
+    /// The size of the operation's memory.
+    room: usize,
+    pub result: weft::Result<()>,
+}
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
@@ -18,14 +26,10 @@ impl From<Error> for Failure {
 
 impl Port {
     /// Makes progress once, and returns whether there was any to make.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self, sinks: &mut Sinks) -> bool {
         /// Standing receives post themselves again, so a flood could keep one call going.
         const MOST: usize = 1024;
-        self.polls = self.polls.wrapping_add(1);
-        if self.polls == 0 {
-            self.skip_events();
-        }
         let worked = self.weft.progress();
         for _ in 0..MOST {
             let Some(next) = self.weft.completed() else { break };
@@ -34,23 +38,33 @@ impl Port {
         worked
     }
 
-    /// libfabric has no peer events: a peer's death shows in the operations that involve it.
-    #[cold]
-    pub fn skip_events(&mut self) {
-        while self.weft.next_event().is_some() {}
-    }
-
+    /// Taken apart at once, so that the usual case never has the completion in memory.
     #[inline(always)]
     fn complete(&mut self, sinks: &mut Sinks, done: Completion) {
-        let key = done.context as usize;
-        if let Kind::Transmit { .. } = self.operations[key].kind {
-            return self.transmitted(sinks, key, done.result);
+        let Completion { context, memory, envelope, result, .. } = done;
+        let key = context as usize;
+        if let (Kind::Receive, Ok(())) = (self.operations[key].kind, &result) {
+            let report = self.operations.remove(key);
+            // It is raw memory unless it is vectored, and this spares the usual case a call.
+            if matches!(memory, Memory::Raw(_)) {
+                std::mem::forget(memory);
+            }
+            return self.succeed(sinks, self.arrival(report, &envelope));
         }
-        let operation = self.operations.remove(key);
-        match operation.kind {
-            Kind::Receive => self.received(sinks, operation.report, 0, done),
-            Kind::Multi => self.filled(sinks, operation.report, done),
-            Kind::Notice => self.noticed(sinks, operation.report, done),
+        self.complete_other(sinks, key, Done { envelope, room: memory.len(), result });
+    }
+
+    #[inline(never)]
+    fn complete_other(&mut self, sinks: &mut Sinks, key: usize, done: Done) {
+        let Operation { report, kind, .. } = self.operations[key];
+        if !matches!(kind, Kind::Transmit { .. }) {
+            self.operations.remove(key);
+        }
+        match kind {
+            Kind::Transmit { .. } => self.transmitted(sinks, key, done.result),
+            Kind::Receive => self.received(sinks, report, 0, done),
+            Kind::Multi => self.filled(sinks, report, done),
+            Kind::Notice => self.noticed(sinks, report, done),
             Kind::Fetch { whole, into, narrow } => {
                 // SAFETY: the application lends the result buffer until the whole has completed.
                 done.envelope.data.filter(|_| done.result.is_ok()).inspect(|old| unsafe {
@@ -62,29 +76,25 @@ impl Port {
                 });
                 self.transmitted(sinks, whole, done.result);
             }
-            Kind::Transmit { .. } => unreachable!("handled above"),
         }
     }
 
     fn transmitted(&mut self, sinks: &mut Sinks, key: usize, result: weft::Result<()>) {
-        let operation = &mut self.operations[key];
-        let Kind::Transmit { parts, copied, error } = &mut operation.kind else {
+        let Kind::Transmit { parts, copied } = &mut self.operations[key].kind else {
             unreachable!("only a transmit has parts")
         };
-        if error.is_none() {
-            *error = result.err();
+        if let Err(error) = result {
+            self.errors.entry(key).or_insert(error);
         }
         *parts -= 1;
         if *parts > 0 {
             return;
         }
         self.backlog.release(*copied);
-        let entry = Entry::new(operation.report.context, operation.report.flags);
-        let error = error.take();
-        self.operations.remove(key);
-        match error {
-            None => self.succeed(sinks, entry),
-            Some(error) => self.fail(sinks, entry, error.into()),
+        let Report { context, flags } = self.operations.remove(key);
+        match (!self.errors.is_empty()).then(|| self.errors.remove(&key)).flatten() {
+            None => self.succeed(sinks, Entry::new(context, flags)),
+            Some(error) => self.fail(sinks, Entry::new(context, flags), error.into()),
         }
     }
 
@@ -106,15 +116,14 @@ impl Port {
         }
     }
 
-    #[inline(always)]
-    pub(super) fn received(&self, sinks: &mut Sinks, report: Report, at: usize, done: Completion) {
+    pub(super) fn received(&self, sinks: &mut Sinks, report: Report, at: usize, done: Done) {
         let mut entry = self.arrival(report, &done.envelope);
         entry.body.buf = at;
         match done.result {
             Ok(()) => self.succeed(sinks, entry),
             Err(error) if error.kind() == ErrorKind::Truncated => {
-                entry.body.len = done.memory.len();
-                let overflow = done.envelope.len - done.memory.len();
+                entry.body.len = done.room;
+                let overflow = done.envelope.len - done.room;
                 self.fail(sinks, entry, Failure { overflow, ..error.into() });
             }
             Err(error) => self.fail(sinks, Entry::new(report.context, report.flags), error.into()),

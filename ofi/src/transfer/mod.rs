@@ -18,6 +18,7 @@ mod backlog;
 mod complete;
 pub mod message;
 mod multi;
+mod operation;
 mod pieces;
 mod receive;
 pub mod rma;
@@ -25,9 +26,9 @@ mod send;
 
 use std::collections::HashMap;
 
-use slab::Slab;
 use weft::{Claim, Error, OpId};
 
+use self::operation::{Kind, Operation, Operations, Report};
 use crate::{
     abi::*,
     av::Peers,
@@ -59,12 +60,12 @@ pub struct Port {
     /// Stands in for the context of a failed operation that had none.
     context: usize,
     /// The context of a posted `weft` operation is a key into this.
-    operations: Slab<Operation>,
+    operations: Operations,
+    /// The first error of each transmit that still has parts under way.
+    errors: HashMap<usize, Error>,
     /// Claimed messages, by the context that claimed them.
     claims: HashMap<usize, Claim>,
     backlog: backlog::Backlog,
-    /// Polls since peer events were last thrown away.
-    polls: u8,
 }
 
 /// The queue that one direction reports to.
@@ -73,41 +74,6 @@ pub struct Binding {
     pub queue: Option<usize>,
     /// `FI_COMPLETION`, unless completion is selective.
     pub always: u64,
-}
-
-/// How to report an operation.
-#[derive(Clone, Copy)]
-struct Report {
-    context: usize,
-    /// The flags of its entry, and `FI_COMPLETION` if success makes one.
-    flags: u64,
-}
-
-struct Operation {
-    report: Report,
-    /// What to cancel, if it can be cancelled.
-    id: Option<OpId>,
-    kind: Kind,
-}
-
-enum Kind {
-    /// A send, or an access to remote memory, which ends with the last of its `weft` operations.
-    Transmit {
-        parts: u32,
-        copied: u32,
-        error: Option<Error>,
-    },
-    /// One element of the atomic `whole`, whose old value is wanted.
-    Fetch {
-        whole: usize,
-        into: *mut u8,
-        narrow: bool,
-    },
-    Receive,
-    /// A receive into the rest of the first multi-receive buffer.
-    Multi,
-    /// The standing receive for the data that comes with remote writes.
-    Notice,
 }
 
 impl Binding {
@@ -138,10 +104,10 @@ impl Port {
             aliases: 0,
             multi: multi::Line::default(),
             context,
-            operations: Slab::new(),
+            operations: Operations::default(),
+            errors: HashMap::new(),
             claims: HashMap::new(),
             backlog: backlog::Backlog::default(),
-            polls: 0,
         }
     }
 
@@ -159,9 +125,8 @@ impl Port {
         kind: Kind,
         post: impl FnOnce(&mut weft::Endpoint, u64) -> OpId,
     ) {
-        let entry = self.operations.vacant_entry();
-        let id = post(&mut self.weft, entry.key() as u64);
-        entry.insert(Operation { report, id: Some(id), kind });
+        let (key, operation) = self.operations.insert(report, kind);
+        operation.id = Some(post(&mut self.weft, key));
     }
 
     /// Enters a transmit of `parts` operations and `len` bytes, and returns their context.
@@ -183,17 +148,17 @@ impl Port {
             }
             copied = self.backlog.admit(len).ok_or(FI_EAGAIN)?;
         }
-        let kind = Kind::Transmit { parts: parts as u32, copied, error: None };
-        Ok(self.operations.insert(Operation { report, id: None, kind }) as u64)
+        let kind = Kind::Transmit { parts: parts as u32, copied };
+        Ok(self.operations.insert(report, kind).0)
     }
 
     /// `fi_cancel`. The outcome is the operation's completion.
     pub fn cancel(&mut self, sinks: &mut Sinks, context: usize) {
-        let posted = self.operations.iter().filter(|(_, op)| op.report.context == context);
-        match posted.filter_map(|(_, op)| op.id.map(|id| (id, &op.kind))).next() {
-            Some((_, Kind::Notice)) => {}
-            Some((id, kind)) => {
-                self.multi.cancelled |= matches!(kind, Kind::Multi);
+        let found = self.operations.posted().find(|(_, posted)| posted.report.context == context);
+        match found {
+            Some((_, Operation { kind: Kind::Notice, .. })) => {}
+            Some((id, posted)) => {
+                self.multi.cancelled |= matches!(posted.kind, Kind::Multi);
                 self.weft.cancel(id);
             }
             None => self.cancel_waiting(sinks, context),
@@ -203,7 +168,7 @@ impl Port {
     /// Drops what can be dropped, so that closing waits only for transfers that were reported as
     /// done or cannot be stopped.
     pub fn discard_operations(mut self) -> weft::Endpoint {
-        for id in self.operations.iter().filter_map(|(_, operation)| operation.id) {
+        for (id, _) in self.operations.posted() {
             self.weft.cancel(id);
         }
         self.weft

@@ -3,9 +3,9 @@
 
 use std::collections::VecDeque;
 
-use weft::{Completion, ErrorKind, Memory, Selector};
+use weft::{ErrorKind, Memory, Selector};
 
-use super::{Kind, Port, Report};
+use super::{Kind, Port, Report, complete::Done};
 use crate::{
     abi::*,
     cq::{Entry, Failure},
@@ -75,7 +75,7 @@ impl Port {
         self.post(report, Kind::Multi, |weft, key| weft.post_recv(Selector::UNTAGGED, memory, key));
     }
 
-    pub(super) fn filled(&mut self, sinks: &mut Sinks, report: Report, done: Completion) {
+    pub(super) fn filled(&mut self, sinks: &mut Sinks, report: Report, done: Done) {
         let Buffer { rest, minimum } = self.multi.first.take().expect("a receive has its buffer");
         let cancelled = std::mem::take(&mut self.multi.cancelled);
         // Messages start on eight-byte boundaries, as their readers cast them to structures.

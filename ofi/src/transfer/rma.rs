@@ -1,8 +1,8 @@
 //! `fi_rma`. A write completes when it has landed, which meets every completion level.
 
-use weft::{Block, Completion, Memory, Selector, Space, Tag};
+use weft::{Block, Memory, Selector, Space, Tag};
 
-use super::{Kind, Port, Report, SILENT, message::one, pieces::Pieces, tx_flags};
+use super::{Kind, Port, Report, SILENT, complete::Done, message::one, pieces::Pieces, tx_flags};
 use crate::{
     abi::*,
     call::{self, Result, ensure},
@@ -156,7 +156,7 @@ impl Port {
         }
     }
 
-    pub(super) fn noticed(&mut self, sinks: &mut Sinks, report: Report, done: Completion) {
+    pub(super) fn noticed(&mut self, sinks: &mut Sinks, report: Report, done: Done) {
         if done.result.is_ok() {
             let mut entry = self.arrival(report, &done.envelope);
             entry.body.len = done.envelope.tag as usize;
