@@ -10,7 +10,7 @@ use bytes::Bytes;
 use weft_core::{Error, ErrorKind, Memory, Result};
 
 use crate::{
-    Engine, Envelope, OpId, PeerId, Selector, Tag, Ticket,
+    Engine, Envelope, OpId, PeerId, Selector, Space, Tag, Ticket,
     op::State,
     receive::read_only,
     store::{Payload, Stored},
@@ -193,8 +193,10 @@ impl Engine {
         }))
     }
 
-    /// The next message that `selector` accepts, if all of it is here. If not, it is sent for.
-    pub fn try_recv_bytes(&mut self, selector: Selector) -> Result<Option<(Envelope, Bytes)>> {
+    /// The next message in `space`, if all of it is here. If not, it is sent for.
+    pub fn try_recv_bytes(&mut self, space: Space) -> Result<Option<(Envelope, Bytes)>> {
+        // A narrower selector would leave a held message stored ahead of older ones in its space.
+        let selector = Selector::ANY.in_space(space);
         let Some(place) = self.fetch(selector)? else { return Ok(None) };
         let Envelope { peer, len, .. } = self.unmatched.get_mut(place).envelope;
         self.check_allocation(len)?;

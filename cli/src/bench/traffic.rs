@@ -62,7 +62,9 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn new(session: &Session, job: &Job, path: Path) -> Result<Self> {
+    pub fn new(session: &mut Session, job: &Job, path: Path) -> Result<Self> {
+        let provider = session.endpoint.peer(session.peer())?.provider;
+        let registers = provider.is_some_and(|name| name.starts_with("verbs"));
         let (size, options) = (job.size, job.options);
         let blank = || payload::allocate(&session.fabric, options.memory, size);
         let full = || payload::patterned(&session.fabric, options.memory, size);
@@ -70,8 +72,8 @@ impl Traffic {
         let (outgoing, incoming) = if options.touch {
             let count = within(1 << 20, 2);
             (Pool::distinct(count, full)?, Pool::distinct(count, blank)?)
-        } else if options.memory == Place::Fabric {
-            // A fabric buffer has one owner, so receives cannot all share it.
+        } else if options.memory == Place::Fabric && registers {
+            // Only a buffer's one owner has its registrations, so receives cannot all share it.
             (Pool::shared(WINDOW, full()?), Pool::distinct(within(256 << 10, 1), blank)?)
         } else {
             // SAFETY: without `--touch`, bytes are looked at only by a blocking receive and while

@@ -238,7 +238,7 @@ fn kept_untagged_messages_stall_nothing(cx: &Context) -> Outcome {
     cx.pair_with(
         [&cx.with("budget", "16 KiB")?; 2],
         |a| {
-            assert!(a.ep.try_recv_bytes(Selector::UNTAGGED)?.is_none());
+            assert!(a.ep.try_recv_bytes(weft::Space::UNTAGGED)?.is_none());
             a.other.sync();
             let mut kept = Vec::new();
             for n in 0..300 {
@@ -251,7 +251,7 @@ fn kept_untagged_messages_stall_nothing(cx: &Context) -> Outcome {
                     _ => {
                         let mut got = Ok(None);
                         until("a message", || {
-                            got = a.ep.try_recv_bytes(Selector::UNTAGGED);
+                            got = a.ep.try_recv_bytes(weft::Space::UNTAGGED);
                             !matches!(got, Ok(None))
                         });
                         got?.expect("just seen").1

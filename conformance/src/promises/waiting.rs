@@ -1,6 +1,6 @@
 //! The wait descriptor: no wake-up is lost, and none is spurious for ever.
 
-use weft::{Endpoint, PeerEvent, Result, Selector};
+use weft::{Endpoint, PeerEvent, Result, Space};
 
 use super::side::Side;
 use crate::{
@@ -50,7 +50,7 @@ fn sides_that_only_sleep_make_progress_at_every_window(cx: &Context) -> Outcome 
     let receive = |side: &mut Side| {
         for tag in 0..600 {
             let (envelope, bytes) =
-                sleep_until(&mut side.ep, |ep| ep.try_recv_bytes(Selector::ANY))?;
+                sleep_until(&mut side.ep, |ep| ep.try_recv_bytes(Space::TAGGED))?;
             assert!(envelope.tag == tag && bytes == pattern::make(tag, len(tag)), "{envelope:?}");
         }
         side.ep.post_recv_bytes(600, 0);

@@ -200,7 +200,7 @@ impl World {
         match self.rng.u32(..12) {
             0 => self.call(node, Call::Probe(selector)),
             1 => self.call(node, Call::Claim(selector)),
-            2 => self.call(node, Call::Bytes(selector)),
+            2 => self.call(node, Call::Bytes(Selector::ANY.in_space(space))),
             3 => {
                 let purpose = Purpose::Look(self.new_look(node, selector, false));
                 self.post(node, None, purpose, |engine, ticket| {
@@ -271,7 +271,7 @@ impl World {
                 .try_claim(selector)
                 .map(|found| found.map(|it| (it.envelope(), Some(it), None))),
             Call::Bytes(selector) => {
-                let found = engine.try_recv_bytes(selector);
+                let found = engine.try_recv_bytes(selector.space());
                 self.messages.overdrawn = true;
                 found.map(|found| found.map(|(envelope, bytes)| (envelope, None, Some(bytes))))
             }

@@ -61,7 +61,7 @@ impl Atomic {
     ///
     /// # Safety
     /// `at` is valid for reads and writes of [`size`](Self::size) bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn apply(self, at: NonNull<u8>) -> Option<u64> {
         macro_rules! on {
             ($atomic:ty, $word:ty) => {{

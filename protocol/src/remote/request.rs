@@ -3,7 +3,10 @@
 //! Requests that travel the same way keep their order by themselves. A request that travels
 //! another way waits until those before it are done.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ptr::NonNull,
+};
 
 use foldhash::HashMap;
 use weft_core::{Capabilities, Error, ErrorKind, Memory, Posted};
@@ -132,44 +135,50 @@ impl Traffic {
 
 impl Engine {
     /// Posts a read into, or a write from, all of `memory`.
-    #[inline]
+    #[inline(always)]
     pub fn post_move(
         &mut self,
         id: PeerId,
         key: RemoteKey,
         offset: u64,
         direction: Direction,
-        mut memory: Memory,
+        memory: Memory,
         ticket: Ticket,
     ) -> OpId {
         let len = memory.len();
-        let done = match direction {
-            Direction::Read => {
-                let small = memory.as_mut_slice().filter(|_| len < WORTH_SHARING);
-                small.is_some_and(|into| self.read_at_once(id, key, offset, into))
-            }
-            Direction::Write => {
-                memory.as_slice().is_some_and(|from| self.write_at_once(id, key, offset, from))
-            }
-        };
-        if !done {
-            return self.post_batch(
-                id,
-                key,
-                direction,
-                memory,
-                vec![Block { local: 0, remote: offset, len }],
-                None,
-                ticket,
-            );
-        }
         let op = self.ops.insert(
             ticket,
             memory,
             Envelope { len, ..Envelope::blank(id) },
             State::Waiting,
         );
-        self.finish(op);
+        let memory = &mut self.ops[op].memory;
+        // SAFETY: copying at once touches no operation, so the bytes stay where they are.
+        let done = unsafe {
+            match direction {
+                Direction::Read => match memory.as_mut_slice().map(NonNull::from) {
+                    Some(mut into) if len < WORTH_SHARING => {
+                        self.read_at_once(id, key, offset, into.as_mut())
+                    }
+                    _ => false,
+                },
+                Direction::Write => match memory.as_slice().map(NonNull::from) {
+                    Some(from) => self.write_at_once(id, key, offset, from.as_ref()),
+                    None => false,
+                },
+            }
+        };
+        if done {
+            self.finish(op);
+        } else {
+            self.request(
+                op,
+                key,
+                Action::Move(direction),
+                vec![Block { local: 0, remote: offset, len }],
+                None,
+            );
+        }
         op
     }
 
@@ -195,9 +204,6 @@ impl Engine {
             );
             return self.refuse(ticket, memory, Envelope::blank(id), error);
         }
-        if direction == Direction::Read && !memory.is_writable() {
-            return self.refuse(ticket, memory, Envelope::blank(id), read_only());
-        }
         if blocks.is_empty() {
             blocks.push(Block { local: 0, remote: 0, len: 0 });
         }
@@ -213,7 +219,7 @@ impl Engine {
     }
 
     /// Posts an atomic. Its completion has the old value in `envelope.data`.
-    #[inline]
+    #[inline(always)]
     pub fn post_atomic(
         &mut self,
         id: PeerId,
@@ -243,6 +249,7 @@ impl Engine {
         op
     }
 
+    #[inline(never)]
     fn request(
         &mut self,
         op: OpId,
@@ -251,6 +258,9 @@ impl Engine {
         blocks: Vec<Block>,
         notice: Option<Tag>,
     ) {
+        if matches!(action, Action::Move(Direction::Read)) && !self.ops[op].memory.is_writable() {
+            return self.fail(op, read_only());
+        }
         let p = match self.admit(self.ops[op].envelope.peer) {
             Ok(p) => p,
             Err(error) => return self.fail(op, error),

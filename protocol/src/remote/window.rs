@@ -60,6 +60,7 @@ impl Windows {
     }
 
     /// The address of `len` bytes at `offset`, if they and all up to `extent` allow `right`.
+    #[inline(always)]
     pub(super) fn reach(
         &mut self,
         key: u64,

@@ -7,7 +7,9 @@ use std::{
 
 use bytes::Bytes;
 use weft_core::{Error, ErrorKind, Memory, Result};
-use weft_protocol::{Claim, Completion, Engine, Envelope, OpId, PeerId, Selector, Tag, Ticket};
+use weft_protocol::{
+    Claim, Completion, Engine, Envelope, OpId, PeerId, Selector, Space, Tag, Ticket,
+};
 
 use super::{Endpoint, lend, lend_mut};
 
@@ -162,7 +164,7 @@ impl Endpoint {
     /// Receives a message into memory of its own, which can be kept for any time.
     ///
     /// ```
-    /// use weft::{Selector, Tag};
+    /// use weft::{Selector, Space, Tag};
     /// let mut endpoint = weft::Fabric::new()?.endpoint()?;
     /// endpoint.send(endpoint.id(), Tag::UNTAGGED, b"no receive was posted")?;
     /// let (_, bytes) = endpoint.recv_bytes(Selector::UNTAGGED)?;
@@ -175,12 +177,10 @@ impl Endpoint {
         done.result.map(|()| (done.envelope, done.memory.into_bytes()))
     }
 
-    /// Like [`recv_bytes`](Self::recv_bytes) if the message is here. If it is not all here, it is sent for.
-    pub fn try_recv_bytes(
-        &mut self,
-        selector: impl Into<Selector>,
-    ) -> Result<Option<(Envelope, Bytes)>> {
-        self.look(selector.into(), Engine::try_recv_bytes)
+    /// The next message in `space`, such as [`Space::UNTAGGED`], if all of it is here. If only its
+    /// envelope is, the rest is sent for.
+    pub fn try_recv_bytes(&mut self, space: Space) -> Result<Option<(Envelope, Bytes)>> {
+        self.look(space, Engine::try_recv_bytes)
     }
 
     /// Posts a receive into `memory`.
@@ -265,10 +265,10 @@ impl Endpoint {
     }
 
     /// Asks the engine, and on a miss asks again after one round of progress.
-    fn look<T>(
+    fn look<S: Copy, T>(
         &mut self,
-        selector: Selector,
-        ask: impl Fn(&mut Engine, Selector) -> Result<Option<T>>,
+        selector: S,
+        ask: impl Fn(&mut Engine, S) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
         let mut inside = self.enter();
         match ask(&mut inside.engine, selector)? {

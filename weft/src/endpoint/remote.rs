@@ -148,7 +148,7 @@ impl Endpoint {
     }
 
     /// Posts a [`read`](Self::read) into all of `memory`.
-    #[inline]
+    #[inline(always)]
     pub fn post_read(
         &mut self,
         peer: PeerId,
@@ -162,7 +162,7 @@ impl Endpoint {
     }
 
     /// Posts a [`write`](Self::write) of all of `memory`.
-    #[inline]
+    #[inline(always)]
     pub fn post_write(
         &mut self,
         peer: PeerId,
@@ -221,7 +221,7 @@ impl Endpoint {
     }
 
     /// Posts an [`atomic`](Self::atomic). Its completion has the old value in `envelope.data`.
-    #[inline]
+    #[inline(always)]
     pub fn post_atomic(
         &mut self,
         peer: PeerId,
