@@ -2,8 +2,11 @@
 
 use std::{
     ffi::OsStr,
+    iter,
     path::PathBuf,
     process::{Command, Stdio},
+    sync::Mutex,
+    thread,
     time::{Duration, Instant},
 };
 
@@ -21,24 +24,24 @@ const PACKAGES: &str = "qemu-system-x86 busybox-static cpio kmod xz-utils iprout
 /// `rdma-sys` does not build with a newer one.
 const LIBCLANG: &str = "/usr/lib/llvm-14/lib";
 /// How long one boot may take.
-const LIMIT: Duration = Duration::from_secs(600);
+const LIMIT: Duration = Duration::from_secs(900);
 /// Holds a command to what an ordinary user may pin.
 const UNDER_8_MIB: &[&str] =
     &["prlimit", "--memlock=8388608", "setpriv", "--bounding-set=-ipc_lock"];
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Piece {
-    /// The provider's own tests, and its cost by count.
-    Provider,
-    /// Both conformance suites on verbs:rc.
-    Rc,
-    /// Both conformance suites on verbs:srq, with 8 MiB of locked memory.
-    Srq,
-    /// Both conformance suites on verbs:ud.
-    Ud,
     /// The whole library: zero-copy paths by their counters, benchmarks and real faults.
     Library,
-    /// The provider contract on the other binding, in every mode.
+    /// Both conformance suites on verbs:rc, with 8 MiB of locked memory.
+    Rc,
+    /// The same on verbs:srq.
+    Srq,
+    /// The same on verbs:ud.
+    Ud,
+    /// The provider's own tests in every mode, and its cost by count.
+    Provider,
+    /// The same on the other binding.
     Linked,
 }
 
@@ -62,33 +65,42 @@ pub fn install() -> Result<()> {
 pub fn run(args: Args) -> Result<()> {
     install()?;
     let pieces = if args.pieces.is_empty() { Piece::value_variants() } else { &args.pieces };
-    let mut failed = Vec::new();
-    for piece in pieces {
-        let start = Instant::now();
-        let result = args.run_piece(*piece);
-        println!("== {piece:?} took {:.0?}", start.elapsed());
-        if let Err(error) = result {
-            eprintln!("{error:#}");
-            failed.push(piece);
-        }
-    }
+    let boots = pieces.iter().map(|piece| Ok((*piece, args.prepare(*piece)?)));
+    let boots = Mutex::new(boots.collect::<Result<Vec<_>>>()?.into_iter());
+    let next = || boots.lock().expect("no worker panics").next();
+    let work = || {
+        let failed = iter::from_fn(next).filter_map(|(piece, mut guest)| {
+            let start = Instant::now();
+            let output = process::output(&mut guest, 2 * LIMIT);
+            let text = output.as_ref().map_or_else(|error| format!("{error:#}"), String::clone);
+            println!("{text}== {piece:?} took {:.0?}", start.elapsed());
+            output.is_err().then_some(piece)
+        });
+        failed.collect::<Vec<_>>()
+    };
+    let cores = thread::available_parallelism()?.get();
+    let failed: Vec<_> = thread::scope(|scope| {
+        let workers: Vec<_> = (0..cores).map(|_| scope.spawn(work)).collect();
+        workers.into_iter().flat_map(|worker| worker.join().expect("no worker panics")).collect()
+    });
     ensure!(failed.is_empty(), "these failed: {failed:?}");
     Ok(())
 }
 
 impl Args {
-    fn run_piece(&self, piece: Piece) -> Result<()> {
-        match piece {
-            Piece::Provider => self.tests("weft-verbs", "device"),
-            Piece::Rc => self.conform("verbs", "verbs:rc", &[], &[]),
-            Piece::Srq => self.conform("verbs", "verbs:srq", UNDER_8_MIB, &[]),
-            Piece::Ud => self.conform("verbs", "verbs:ud", &[], &[]),
-            Piece::Library => self.tests("weft-cli", "verbs"),
-            Piece::Linked => {
-                let modes = "verbs:rc,verbs:srq,verbs:ud";
-                self.conform("verbs-linked", modes, UNDER_8_MIB, &["contract"])
-            }
-        }
+    /// Builds what `piece` needs, and returns the command that runs it.
+    fn prepare(&self, piece: Piece) -> Result<Command> {
+        let mut guest = match piece {
+            Piece::Library => self.tests("weft-cli", "verbs", "verbs"),
+            Piece::Rc => self.conform("verbs:rc"),
+            Piece::Srq => self.conform("verbs:srq"),
+            Piece::Ud => self.conform("verbs:ud"),
+            Piece::Provider => self.tests("weft-verbs", "verbs", "device"),
+            Piece::Linked => self.tests("weft-verbs", "verbs-linked", "device"),
+        }?;
+        // With two, QEMU can run stale code while the kernel patches itself, which is a panic.
+        guest.env("RDMA_VM_CPUS", "1").args(&self.only);
+        Ok(guest)
     }
 
     /// Builds one target of `package`, and returns its executable.
@@ -106,25 +118,22 @@ impl Args {
         executable.with_context(|| format!("cargo built no executable called {name}"))
     }
 
-    fn tests(&self, package: &str, name: &str) -> Result<()> {
-        let mut guest = guest(&[], self.build(package, "verbs", "--test", name)?);
+    fn tests(&self, package: &str, feature: &str, name: &str) -> Result<Command> {
+        let mut guest = guest(&[], self.build(package, feature, "--test", name)?);
         // They break the guest's network and devices, so one runs at a time.
-        guest.args(["--ignored", "--test-threads=1", "--nocapture"]).args(&self.only);
-        process::run(&mut guest, 2 * LIMIT)
+        guest.args(["--ignored", "--test-threads=1", "--nocapture"]);
+        Ok(guest)
     }
 
-    fn conform(&self, feature: &str, modes: &str, under: &[&str], only: &[&str]) -> Result<()> {
-        let mut guest = guest(under, self.build("weft-cli", feature, "--bin", "weft")?);
-        guest.env("FABRIC_PROVIDER", modes).arg("conform").args(&self.only);
-        if self.only.is_empty() {
-            guest.args(only);
-        }
-        process::run(&mut guest, 2 * LIMIT)
+    fn conform(&self, mode: &str) -> Result<Command> {
+        let mut guest = guest(UNDER_8_MIB, self.build("weft-cli", "verbs", "--bin", "weft")?);
+        guest.env("FABRIC_PROVIDER", mode).arg("conform");
+        Ok(guest)
     }
 }
 
 /// A command that boots the guest and runs `program` there, through the command `under`.
-pub fn guest(under: &[&str], program: impl AsRef<OsStr>) -> Command {
+fn guest(under: &[&str], program: impl AsRef<OsStr>) -> Command {
     let mut guest = Command::new(cargo::root().join("xtask/rdma-vm"));
     guest.current_dir(cargo::target()).env("RDMA_VM_TIMEOUT", LIMIT.as_secs().to_string());
     guest.args(under).arg(program);

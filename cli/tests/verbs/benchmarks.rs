@@ -37,4 +37,5 @@ fn predictive_registration_pins_at_most_two_fifths_of_what_cached_does() {
         bench(weft("verbs:srq", "rxe0").env("FABRIC_REGISTRATION", policy), "pinning")
     });
     assert!(value(&predictive) <= 0.4 * value(&cached));
+    assert!(predictive["found_registered"].as_f64().unwrap() >= 95.0);
 }
