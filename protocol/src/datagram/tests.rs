@@ -161,7 +161,7 @@ fn replies_carry_the_acknowledgements() {
 }
 
 #[test]
-fn a_silent_peer_fails_after_three_seconds_of_backing_off() {
+fn a_silent_peer_fails_after_two_seconds_of_backing_off() {
     let mut network = Network::new(1, 256);
     network.loss = 100;
     while network.ends[0].send(CONN, b"anyone?", &[]) {}
@@ -169,7 +169,7 @@ fn a_silent_peer_fails_after_three_seconds_of_backing_off() {
         network.step(TICK * 10);
         network.failed[0].is_some()
     });
-    assert!((3000..3200).contains(&ticks.unwrap()), "{ticks:?}");
+    assert!((2000..2200).contains(&ticks.unwrap()), "{ticks:?}");
     assert_eq!(network.failed, [Some(ErrorKind::TimedOut), None]);
     assert!((20..40).contains(&network.counter(0, "datagrams_retransmitted")));
 }

@@ -7,11 +7,11 @@ pub(super) const ACK_DELAY: Duration = Duration::from_micros(500);
 /// Covers the delayed acknowledgement, and a peer that looks at its timers once a millisecond.
 const SLACK: Duration = Duration::from_millis(2);
 const UNMEASURED: Duration = Duration::from_millis(10);
-/// Backing off stops here, which leaves 30 tries before the path counts as broken.
+/// Backing off stops here, which leaves 20 tries before the path counts as broken.
 const LONGEST_BACK_OFF: Duration = Duration::from_millis(100);
 /// A longer round trip is a pause of one of the two processes.
 const LONGEST_TRIP: Duration = Duration::from_millis(250);
-pub(super) const PATIENCE: Duration = Duration::from_secs(3);
+pub(super) const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Timer {
