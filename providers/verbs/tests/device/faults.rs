@@ -56,9 +56,8 @@ fn a_removed_device_fails_its_connections_and_is_opened_again() {
         stream(&mut a, &mut b, again, &[8, 3000]);
         if let Some(pinned) = pinned {
             // SAFETY: the memory outlives the connection.
-            assert!(
-                unsafe { b.endpoint.gather(at_b_again, b"x", pinned.span(), Token(0)) }.is_err()
-            );
+            let stale = unsafe { b.endpoint.gather(at_b_again, b"x", pinned.span(), Token(0)) };
+            assert!(stale.is_err());
             assert!(Pinned::new(&b, vec![0; 100]).region.is_live());
         }
     }
