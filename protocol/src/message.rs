@@ -162,6 +162,13 @@ impl Selector {
         (self.bits ^ tag.bits) & !self.ignore == 0 && self.space == tag.space && self.admits(peer)
     }
 
+    /// A copy to pass out of line. Passing the original would keep it on the stack, where the hot
+    /// path then stalls on reading two fields at once just after writing them one by one.
+    #[inline(always)]
+    pub(crate) fn spill(&self) -> Self {
+        Self { space: self.space, bits: self.bits, ignore: self.ignore, source: self.source }
+    }
+
     #[inline]
     pub(crate) fn admits(&self, peer: PeerId) -> bool {
         self.source.is_none_or(|source| source == peer)

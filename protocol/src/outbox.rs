@@ -110,6 +110,19 @@ pub(crate) enum Halt {
     Yield,
 }
 
+/// How much of `len` bytes goes into a packet with `room`. Large copies are cut between pages, which
+/// keeps the source and the target of the next one aligned alike.
+fn cut(len: usize, room: usize) -> usize {
+    const PAGE: usize = 4096;
+    if len <= room {
+        len
+    } else if room >= 8 * PAGE {
+        room - room % PAGE
+    } else {
+        room
+    }
+}
+
 impl Engine {
     /// Sends a control frame, at once if nothing is ahead of it.
     pub(crate) fn tell(&mut self, p: usize, frame: Frame) {
@@ -211,7 +224,7 @@ impl Engine {
                     gathered
                 }
                 None => {
-                    let len = rest.len().min(peer.packet - head.len());
+                    let len = cut(rest.len(), peer.packet - head.len());
                     if !rail.endpoint().send(path.conn, head, &rest[..len]) {
                         return Halt::Full;
                     }

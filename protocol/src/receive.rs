@@ -51,7 +51,7 @@ impl Engine {
         }
         self.posted.push(selector, op);
         if self.probes.is_busy() {
-            self.note_receive(&selector, op);
+            self.note_receive(&selector.spill(), op);
         }
     }
 

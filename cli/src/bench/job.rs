@@ -98,11 +98,16 @@ pub enum Place {
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Api {
+    /// Blocking up to 4 KiB, where a message is one copy, and polled above, to keep several in flight
+    Auto,
     /// Posted operations and `poll`
     Polled,
     /// Calls that borrow and wait (latency, stream, idle-peers, read, write and atomic)
     Blocking,
 }
+
+/// Up to here a message is handed over at once, with no completion.
+pub const IMMEDIATE: usize = 4 << 10;
 
 #[derive(Clone, Copy, clap::Args, Serialize, Deserialize)]
 pub struct Options {
@@ -113,7 +118,7 @@ pub struct Options {
     #[arg(long)]
     pub touch: bool,
     /// The calls to use
-    #[arg(long, value_enum, ignore_case = true, default_value = "polled")]
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     pub api: Api,
     /// How many peers, for the tests that have more than one
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
@@ -133,10 +138,13 @@ pub struct Job {
 
 impl Job {
     /// Refuses options that the test would have to ignore.
-    pub fn new(test: Test, size: usize, options: Options) -> Result<Self> {
+    pub fn new(test: Test, size: usize, mut options: Options) -> Result<Self> {
         use Test::*;
-        let job = Self { test, size, options };
         let blocks = matches!(test, Latency | Stream | IdlePeers | Read | Write | Atomic);
+        if options.api == Api::Auto {
+            options.api = if blocks && size <= IMMEDIATE { Api::Blocking } else { Api::Polled };
+        }
+        let job = Self { test, size, options };
         ensure!(blocks || options.api == Api::Polled, "{test} has no blocking form; drop --api");
         let touches = matches!(
             test,

@@ -4,15 +4,13 @@ use anyhow::{Result, ensure};
 use weft::{ChannelId, Completion, ErrorKind, PeerId, Selector};
 
 use super::{
-    job::{Api, Job, Place, Test},
+    job::{Api, IMMEDIATE, Job, Place, Test},
     payload::{self, Pool},
     session::Session,
 };
 
 /// Operations in flight in each direction, as in `ucx_perftest`.
 const WINDOW: usize = 32;
-/// Up to here a message is handed over with `try_send`, which has no completion.
-const IMMEDIATE: usize = 4 << 10;
 const TAG: u64 = 1;
 const SEND: u64 = 0;
 const RECEIVE: u64 = 1;

@@ -45,7 +45,9 @@ fn every_test_runs_and_verifies() {
 
 #[test]
 fn every_form_of_memory_and_call_runs_and_verifies() {
-    for options in ["--memory fabric", "--touch", "--memory FABRIC --touch", "--api blocking"] {
+    for options in
+        ["--memory fabric", "--touch", "--memory FABRIC --touch", "--api blocking", "--api polled"]
+    {
         assert_eq!(rows("shm", &format!("--sizes 8,300001 {options}")).len(), 4, "{options}");
     }
     let remote = rows("shm", "read write atomic --sizes 300001 --memory fabric --api blocking");

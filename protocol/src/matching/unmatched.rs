@@ -124,7 +124,7 @@ impl<T> Unmatched<T> {
         if selector.matches(oldest.peer, oldest.tag) {
             Some(self.oldest)
         } else {
-            self.search(selector)
+            self.search(&selector.spill())
         }
     }
 

@@ -13,7 +13,7 @@ use crate::{
     bell::Bell,
     cpu::{self, Barrier},
     domain::Host,
-    layout::{self, SEGMENT, VERSION},
+    layout::{self, INLINE, SEGMENT, VERSION},
     process::Process,
     remote::Remote,
     ring::{Consumer, Corrupt, Producer, Traffic},
@@ -83,6 +83,7 @@ impl Offer {
             consumer: Consumer::new(layout::lane(area, !leads), barrier),
             marks: Marks::default(),
             heard: 0,
+            answer: 0,
             crowding: false,
             remote: Remote::new(socket, layout::closed(area, !leads), process),
             bulk: outgoing.bulk,
@@ -118,6 +119,8 @@ pub struct Connection {
     pub marks: Marks,
     /// Roughly how many cache lines have arrived since the last send.
     heard: usize,
+    /// How much of the bulk area the last packet that came alone took.
+    answer: u32,
     /// The last poll caught up with a stream.
     crowding: bool,
     pub remote: Remote,
@@ -146,7 +149,7 @@ impl Connection {
     /// Room for a packet. In the bulk area it starts `skew` bytes into a cache line.
     #[inline(always)]
     pub fn reserve(&mut self, len: usize, skew: usize) -> Option<NonNull<[u8]>> {
-        if self.traffic().inlines(len) {
+        if len <= INLINE {
             self.producer.reserve_inline(len)
         } else {
             self.producer.reserve_bulk(len, skew)
@@ -156,12 +159,11 @@ impl Connection {
     /// Sends what was reserved. True if it went into the bulk area.
     #[inline(always)]
     pub fn commit(&mut self, len: usize, skew: usize) -> bool {
-        let traffic = self.traffic();
-        let inline = traffic.inlines(len);
+        let inline = len <= INLINE;
         let due = if inline {
             self.producer.commit_inline(len)
         } else {
-            self.producer.commit_bulk(len, skew, traffic)
+            self.producer.commit_bulk(len, skew, self.traffic())
         };
         if due {
             self.announce();
@@ -188,6 +190,10 @@ impl Connection {
         } else if self.consumer.is_ready() {
             // After a pause one packet is likely all there is, and looking further is a cache miss.
             let turns = self.heard == 0;
+            if turns {
+                // An answer is likely, and its line can be on its way while this packet is handled.
+                self.producer.claim_next();
+            }
             self.consumer.take(1, |bytes| {
                 if turns && bytes.len() > 24 {
                     let start = bytes.cast::<u8>().as_ptr();
@@ -197,8 +203,14 @@ impl Connection {
                 packets.push(Packet { conn, bytes });
             })?
         } else {
+            if self.heard == 0 && alone {
+                self.consumer.watch(self.answer);
+            }
             return Ok(0);
         };
+        if taken.packets == 1 {
+            self.answer = taken.bulk;
+        }
         // One long message is no stream, so a packet counts for 16 lines at most.
         let lines = taken.packets + (taken.bulk as usize / 64).min(15 * taken.packets);
         self.heard = self.heard.saturating_add(lines);

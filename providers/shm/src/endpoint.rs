@@ -372,8 +372,10 @@ unsafe impl Endpoint for ShmEndpoint {
     }
 
     fn send(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> bool {
-        // Copies are fastest when the body starts a cache line.
-        let (len, skew) = (head.len() + body.len(), head.len().wrapping_neg() % 64);
+        // A short body takes the fewest lines if it starts one. A long one is copied fastest between
+        // places that lie alike in their lines.
+        let place = if body.len() >= 4096 { body.as_ptr().addr() } else { 0 };
+        let (len, skew) = (head.len() + body.len(), place.wrapping_sub(head.len()) % 64);
         let Some(room) = self.room(conn, len, skew) else { return false };
         let (front, back) = room.split_at_mut(head.len());
         front.copy_from_slice(head);

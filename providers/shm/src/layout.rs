@@ -6,9 +6,9 @@ use crate::{area::Area, ring::Lane};
 pub const VERSION: u64 = 1;
 
 /// The bytes of records that one direction holds.
-pub const RING: u32 = 32 << 10;
-/// The largest packet that lies in its record.
-pub const INLINE: usize = 120;
+pub const RING: u32 = 64 << 10;
+/// The largest packet that lies in its record, which then fills one cache line.
+pub const INLINE: usize = 56;
 /// The bytes of larger packets that one direction holds.
 pub const BULK: u32 = 1 << 20;
 /// The largest packet: a power of two, and a line for its head.

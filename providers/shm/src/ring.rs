@@ -24,6 +24,8 @@ const HEADER: usize = 8;
 /// Ordinary stores copy packets up to this size, and each waits for its line. Beyond it, `memcpy`
 /// replaces whole lines without fetching them.
 const STORED: u32 = 2048 + LINE;
+/// Beyond this many bytes, watching lines takes them from the producer faster than it can fill them.
+const WATCHED: u32 = 6 * LINE;
 
 // A header is the record's position, in the high half so that stray bytes hardly ever pass for
 // one, and then these fields above the packet's length.
@@ -82,6 +84,18 @@ fn extent(len: usize, skew: usize) -> u32 {
     ((len + skew) as u32).next_multiple_of(LINE)
 }
 
+/// The lines of `size` bytes at position `at` in the bulk area.
+#[inline(always)]
+fn lines(bulk: Area, at: u32, size: u32) -> impl Iterator<Item = *const u8> {
+    (0..size / LINE).map(move |line| bulk.hint((at % BULK + line * LINE) as usize))
+}
+
+/// How much of the bulk area a waiting consumer watches after a packet that took `size` of it.
+#[inline(always)]
+fn watched(size: u32) -> u32 {
+    if size <= WATCHED { size } else { 0 }
+}
+
 /// The position at which the bulk area's next lap starts.
 fn next_lap(at: u32) -> u32 {
     at.wrapping_add(BULK - 1) & !(BULK - 1)
@@ -96,15 +110,6 @@ pub enum Traffic {
     Stream,
 }
 
-impl Traffic {
-    /// Whether a packet of `len` bytes lies in its record. A waiting consumer's prefetcher keeps
-    /// pulling the lines after the one that it watches, so they would have to be taken back first.
-    #[inline(always)]
-    pub fn inlines(self, len: usize) -> bool {
-        len <= LINE as usize - HEADER || (self == Self::Stream && len <= INLINE)
-    }
-}
-
 /// The sending end.
 pub struct Producer {
     lane: Lane,
@@ -115,6 +120,8 @@ pub struct Producer {
     clean: u32,
     /// How far a stream has zeroed the bulk area ahead of itself.
     claimed: u32,
+    /// How much of the next packet's place the consumer watches while it waits.
+    watched: u32,
     /// The tail at the first refusal that the caller has not been told to retry.
     refused: Option<Position>,
     duty: Duty,
@@ -130,6 +137,7 @@ impl Producer {
             tail: Position::default(),
             clean: RING,
             claimed: 0,
+            watched: 0,
             refused: None,
             duty: Duty::new(lane.wants_packets, barrier),
             request: Request::new(lane.wants_room),
@@ -149,6 +157,7 @@ impl Producer {
     /// Publishes what `reserve_inline` lent. True if the consumer's bell must be rung.
     #[inline(always)]
     pub fn commit_inline(&mut self, len: usize) -> bool {
+        self.watched = 0;
         self.publish(len as u64, after(self.head.record, len))
     }
 
@@ -181,6 +190,7 @@ impl Producer {
             self.head.bulk = next_lap(self.head.bulk);
         }
         let due = self.publish(fields, after(self.head.record, 0));
+        self.watched = watched(size);
         self.prepare(size, traffic);
         due
     }
@@ -190,11 +200,9 @@ impl Producer {
     fn prepare(&mut self, size: u32, traffic: Traffic) {
         let head = self.head.bulk;
         match traffic {
+            Traffic::Turns if self.watched > 0 => {}
             Traffic::Turns if size <= STORED && self.has_bulk(size) => {
-                let start = (head % BULK) as usize;
-                for at in (start..start + size as usize).step_by(LINE as usize) {
-                    cpu::claim(self.lane.bulk.hint(at));
-                }
+                lines(self.lane.bulk, head, size).for_each(cpu::claim);
             }
             // A full packet is followed at once by the rest of its message.
             Traffic::Turns if (size as usize) < PACKET && self.has_bulk(size) => {
@@ -285,6 +293,13 @@ impl Producer {
         self.tail = Position::from_word(unsafe { self.lane.consumed.word(0) }.load(Acquire));
     }
 
+    /// Starts taking the lines of the next packet from the consumer, who is watching them.
+    #[inline(always)]
+    pub fn claim_next(&self) {
+        lines(self.lane.bulk, self.head.bulk, self.watched).for_each(cpu::claim);
+        cpu::claim(self.lane.records.hint((self.head.record % RING) as usize));
+    }
+
     /// Whether room has appeared since a refusal. It says so once.
     pub fn may_retry(&mut self) -> bool {
         self.read_tail();
@@ -337,6 +352,12 @@ impl Consumer {
     fn peek(&self, at: u32) -> u64 {
         // SAFETY: a slot of the ring.
         unsafe { self.lane.records.word((at % RING) as usize) }.load(Acquire)
+    }
+
+    /// Keeps the place of a small next packet coming, so that it arrives with its record and not after.
+    #[inline(always)]
+    pub fn watch(&self, last: u32) {
+        lines(self.lane.bulk, self.next.bulk, watched(last)).for_each(cpu::fetch);
     }
 
     /// Whether a record is waiting.
@@ -427,7 +448,7 @@ mod tests {
                 let bytes = vec![len as u8; len];
                 // SAFETY: the room is lent until the commit, and the packet until the release.
                 unsafe {
-                    if traffic.inlines(len) {
+                    if len <= INLINE {
                         producer.reserve_inline(len).unwrap().as_mut().copy_from_slice(&bytes);
                         producer.commit_inline(len);
                     } else {

@@ -86,8 +86,11 @@ impl Rows<'_> {
 
     fn patterns(&mut self) {
         for (test, ucx) in [("latency", "tag_lat"), ("stream", "tag_bw")] {
-            let (words, peer) = (format!("{test} --api blocking"), perftest(self.transport, ucx));
-            self.all.push(self.row(&format!("{test}/blocking"), &FEW, &words, vec![peer]));
+            // The headline rows have the other interface at these sizes.
+            for (api, sizes) in [("polled", &[8, 256, 4 * K][..]), ("blocking", &[64 * K, M])] {
+                let (words, peer) = (format!("{test} --api {api}"), perftest(self.transport, ucx));
+                self.all.push(self.row(&format!("{test}/{api}"), sizes, &words, vec![peer]));
+            }
             let (words, peers) = (format!("{test} --touch"), self.mpi(&format!("{test}-touch"), 2));
             self.all.push(self.row(&format!("{test}/touch"), &[4 * K, M], &words, peers));
         }

@@ -1,4 +1,6 @@
-//! A peer's life: how it is added, how it leaves, and what becomes of its operations.
+//! A peer's state, how it is added and joins, and its timers.
+
+mod departure;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -21,7 +23,6 @@ use crate::{
     remote::Traffic,
     seek::{Held, Seeker},
     transfer::Job,
-    wire::Control,
 };
 
 /// So many peers that have left are remembered, for errors and for events that nobody reads.
@@ -88,6 +89,12 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
+    /// Changes whenever traffic gets through, in either direction.
+    pub fn position(&self) -> [u64; 3] {
+        let partial = self.inbox.sink.as_ref().map_or(0, |sink| sink.done as u64 + 1);
+        [self.inbox.frames, partial, self.outbox.acked]
+    }
+
     pub fn has_joined(&self) -> bool {
         matches!(self.stage, Stage::Joined | Stage::Leaving { .. })
     }
@@ -305,137 +312,6 @@ impl Engine {
         std::mem::take(&mut peer.connects).into_iter().for_each(|op| self.finish(op));
         self.open_account(p);
         self.step_channels(p);
-    }
-
-    /// Drops a peer once what has been sent to it has arrived, or after `patience`.
-    /// Its operations that are still pending then fail.
-    pub fn disconnect(&mut self, id: PeerId, patience: Duration) {
-        let Some(p) = self.index_of(id).filter(|_| id != self.own) else { return };
-        let peer = &mut *self.peers[p];
-        let owed = peer.outbox.owed();
-        if peer.stage == Stage::Joined && peer.outbox.acked < owed && !patience.is_zero() {
-            (peer.stage, peer.quick) = (Stage::Leaving { owed, by: self.now + patience }, 0);
-            self.ping(p);
-            self.watch(p);
-        } else if patience.is_zero() || !matches!(peer.stage, Stage::Leaving { .. }) {
-            self.lose(
-                p,
-                &Error::new(ErrorKind::PeerLost, "the connection was closed by `disconnect`"),
-            );
-        }
-    }
-
-    /// The control connection has ended: the peer closed it, exited or vanished, or was never reached.
-    pub fn on_down(&mut self, id: PeerId, error: &Error) {
-        // What it sent before it went is still delivered.
-        let mut fruitless = 0;
-        for _ in 0..1 << 16 {
-            let Some(p) = self.index_of(id) else { return };
-            let peer = &self.peers[p];
-            let Some(rail) = peer.meeting.rail_in_use(peer.path).filter(|_| fruitless < 64) else {
-                break;
-            };
-            let position =
-                |peer: &Peer| (peer.inbox.frames, peer.inbox.sink.as_ref().map(|sink| sink.done));
-            let before = position(peer);
-            self.delivered = false;
-            if !self.drive(rail) {
-                fruitless += 32;
-            } else if self.peers.get(p).is_some_and(|peer| position(peer) == before) {
-                fruitless += 1;
-            } else {
-                fruitless = 0;
-            }
-        }
-        if let Some(p) = self.index_of(id) {
-            self.lose(p, error);
-        }
-    }
-
-    /// A peer that was closed has closed its own end, or exited, and so writes no memory any more.
-    pub fn on_gone(&mut self, id: PeerId) {
-        let (ops, windows) = self.roster.quarantine.remove(&id).unwrap_or_default();
-        ops.into_iter().for_each(|op| self.unpin(op));
-        windows.into_iter().for_each(|key| self.release_window(key, id));
-    }
-
-    /// Whether memory waits for an [`on_gone`](Self::on_gone). Dropping the engine then leaks it.
-    pub fn has_quarantine(&self) -> bool {
-        !self.roster.quarantine.is_empty()
-    }
-
-    /// Ends a peer, and fails every operation that involves it.
-    #[cold]
-    pub(crate) fn lose(&mut self, p: usize, cause: &Error) {
-        self.sever(p);
-        let peer = self.peers.remove(p);
-        let (id, joined) = (peer.id, peer.has_joined());
-        let error = cause.context(if joined {
-            format!("{id} is lost")
-        } else {
-            format!("connecting to {id}")
-        });
-        tracing::debug!(%error, "peer left");
-        self.close_account(&peer);
-        self.forget_incomplete(id, &peer);
-        self.forget_probes(id);
-
-        let involved = self
-            .ops
-            .iter()
-            .filter(|(_, op)| op.envelope.peer == id && !matches!(op.state, State::Done));
-        let mut involved: Vec<OpId> = involved.map(|(op, _)| op).collect();
-        involved.sort_unstable();
-        let mut delivered =
-            peer.outbox.acked >= peer.outbox.owed() && peer.flushes.is_settled() && joined;
-        let (mut quarantined, mut failed) = (Vec::new(), None);
-        for op in involved {
-            let Some(state) = self.ops.get_mut(op).filter(|op| !matches!(op.state, State::Done))
-            else {
-                continue;
-            };
-            if let State::Posted(selector) = &state.state {
-                self.posted.remove(selector, op);
-            }
-            delivered &= state.rank == 0;
-            failed = (state.rank != 0).then_some(op).or(failed);
-            // All that pinned it went with the peer.
-            state.pins = u32::from(state.exposed && peer.unfenced);
-            if state.pins > 0 {
-                quarantined.push(op);
-            }
-            self.fail(op, error.clone());
-        }
-        let windows = self.forget_borrower(&peer);
-        if !quarantined.is_empty() || !windows.is_empty() {
-            self.roster.quarantine.insert(id, (quarantined, windows));
-        }
-
-        self.say(id, &Control::Goodbye { frames: peer.inbox.frames }, Vec::new());
-        self.outputs.push_back(Output::Close(id, cause.clone()));
-        if joined && id != self.own {
-            self.roster.events.push_back((PeerEvent::Left(id, error.clone()), false));
-            self.roster.forget_unread(self.peers.len());
-        }
-        if self.roster.departed.len() == REMEMBERED {
-            self.roster.departed.pop_front();
-        }
-        self.roster.departed.push_back(Departed { id, error, delivered, failed });
-        self.news = true;
-    }
-
-    /// The loss of a peer that failed a send whose completion has not been taken, if there is one.
-    pub fn unreported_loss(&self) -> Result<()> {
-        let untaken = |op| self.ops.get(op).is_some();
-        let lost = self.roster.departed.iter().find(|peer| peer.failed.is_some_and(untaken));
-        lost.map_or(Ok(()), |peer| Err(peer.error.clone()))
-    }
-
-    /// Ends every peer at once. Only [`on_gone`](Self::on_gone) and outputs are of use afterwards.
-    pub fn shut_down(&mut self) {
-        let closed = Error::new(ErrorKind::PeerLost, "the endpoint was closed");
-        let all: Vec<usize> = self.peers.iter().map(|(p, _)| p).collect();
-        all.into_iter().rev().for_each(|p| self.lose(p, &closed));
     }
 
     /// Runs the timers of `p`, and returns when the next one is due.
