@@ -2,6 +2,8 @@
 //!
 //! Anything else is left untouched, for the general path in `inbox` and `receive`.
 
+use std::ptr::NonNull;
+
 use crate::{
     Engine, Envelope, Selector,
     credit::OVERHEAD,
@@ -55,15 +57,14 @@ impl Engine {
         count > 0
     }
 
-    /// Polls up to `patience_ns` for the next packet, and receives it straight into `into` if it
-    /// is a whole message for `selector` that nothing else has a right to. Otherwise it does nothing.
+    /// Polls up to `patience_ns` for the next packet. Returns its rail, envelope and body if it is a
+    /// whole message for `selector` that nothing else has a right to.
     #[inline(always)]
-    pub fn recv_at_once(
+    fn next_in_line(
         &mut self,
         selector: Selector,
-        into: &mut [u8],
         patience_ns: u32,
-    ) -> Option<Envelope> {
+    ) -> Option<(usize, Envelope, NonNull<[u8]>)> {
         if !self.posted.is_empty()
             || self.probes.is_busy()
             || self.unmatched.find(&selector).is_some()
@@ -71,20 +72,41 @@ impl Engine {
             return None;
         }
         let index = self.await_events(patience_ns)?;
-        let rail = &mut self.rails[index];
+        let rail = &self.rails[index];
         let packet = rail.events.packets.get(rail.cursor)?;
         let Use::Live(p) = rail.use_of(packet.conn) else { return None };
         // SAFETY: as in `receive_run`.
         let (tag, body) = eager::plain(unsafe { packet.bytes.as_ref() })?;
-        let (peer, len) = (&*self.peers[p], body.len());
-        let due = peer.inbox.sink.is_none() && len + OVERHEAD <= peer.account.granted;
-        if !due || !selector.matches(peer.id, tag) || len > into.len() {
-            return None;
+        let peer = &*self.peers[p];
+        let due = peer.inbox.sink.is_none() && body.len() + OVERHEAD <= peer.account.granted;
+        if due && selector.matches(peer.id, tag) {
+            Some((index, Envelope::new(peer.id, tag, body.len()), body.into()))
+        } else {
+            None
         }
-        copy_small(&mut into[..len], body);
-        rail.cursor += 1;
-        let envelope = Envelope::new(peer.id, tag, len);
-        self.book(p, 1, len + OVERHEAD);
+    }
+
+    /// Describes the next message if `selector` accepts it, and leaves it with its provider, from
+    /// where its receive copies it once. `None` says nothing about other messages.
+    #[inline(always)]
+    pub fn probe_at_once(&mut self, selector: Selector) -> Option<Envelope> {
+        Some(self.next_in_line(selector, 1)?.1)
+    }
+
+    /// Polls up to `patience_ns` for the next message, and receives it straight into `into` if
+    /// `selector` accepts it and it fits. Otherwise it does nothing.
+    #[inline(always)]
+    pub fn recv_at_once(
+        &mut self,
+        selector: Selector,
+        into: &mut [u8],
+        patience_ns: u32,
+    ) -> Option<Envelope> {
+        let (index, envelope, body) = self.next_in_line(selector, patience_ns)?;
+        // SAFETY: as in `receive_run`.
+        copy_small(into.get_mut(..envelope.len)?, unsafe { body.as_ref() });
+        self.rails[index].cursor += 1;
+        self.book(envelope.peer.index(), 1, envelope.len + OVERHEAD);
         Some(envelope)
     }
 

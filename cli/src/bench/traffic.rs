@@ -144,6 +144,10 @@ impl Traffic {
             return (0..receives).try_for_each(|_| self.receive(session));
         }
         self.expect(receives);
+        if let (0, Path::Tagged { from, .. }, Handling::Nothing) = (sends, self.path, self.handling)
+        {
+            self.recycle(session, from)?;
+        }
         let burst = if receives == 0 { u64::MAX } else { WINDOW as u64 };
         while sends > 0 || self.awaited > 0 {
             let before = (sends, self.awaited);
@@ -162,6 +166,34 @@ impl Traffic {
             }
         }
         self.finish(session)
+    }
+
+    /// Posts each buffer again as it comes back, until every receive has been posted.
+    #[inline(never)]
+    fn recycle(&mut self, session: &mut Session, from: Selector) -> Result<()> {
+        while self.unposted > 0 && self.incoming.is_idle() {
+            while self.post_receive(session)? {}
+            session.pause()?;
+        }
+        let (size, probing, mut left) = (self.size, self.probing, self.unposted);
+        while left > 0 {
+            let Some(done) = session.endpoint.poll() else {
+                session.pause()?;
+                continue;
+            };
+            done.result?;
+            ensure!(
+                done.envelope.len == size,
+                "a message of {size} bytes arrived with another length"
+            );
+            while probing && session.endpoint.try_probe(from)?.is_none() {
+                session.pause()?;
+            }
+            session.endpoint.post_recv(from, done.memory, RECEIVE);
+            left -= 1;
+        }
+        self.awaited -= std::mem::take(&mut self.unposted);
+        Ok(())
     }
 
     /// Sends one message, which may still be in flight until [`finish`](Self::finish).

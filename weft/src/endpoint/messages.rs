@@ -212,8 +212,13 @@ impl Endpoint {
 
     /// Describes the message that a receive would get now. Repeated calls find every message that
     /// has been sent, also one that its sender still holds.
+    #[inline]
     pub fn try_probe(&mut self, selector: impl Into<Selector>) -> Result<Option<Envelope>> {
-        self.look(selector.into(), Engine::try_probe)
+        let selector = selector.into();
+        if let Some(envelope) = self.enter().engine.probe_at_once(selector) {
+            return Ok(Some(envelope));
+        }
+        self.look(selector, Engine::try_probe)
     }
 
     /// Posts a [`probe`](Self::probe).

@@ -98,9 +98,16 @@ impl Cell {
         (&self.row, self.size, &self.case) == (&other.row, other.size, &other.case)
     }
 
+    /// The rounds in which the cores stayed where they were, unless there are none. In the others,
+    /// the contestants did not meet the same machine.
+    fn steady(&self) -> impl Iterator<Item = &Round> {
+        let any = self.rounds.iter().any(|round| round.distance().is_some());
+        self.rounds.iter().filter(move |round| !any || round.distance().is_some())
+    }
+
     /// A contestant's median.
     pub fn value(&self, who: &str) -> Option<f64> {
-        median(self.rounds.iter().filter_map(|round| round.values.get(who).copied()))
+        median(self.steady().filter_map(|round| round.values.get(who).copied()))
     }
 
     /// The peer with the best median, and that median.
@@ -111,10 +118,10 @@ impl Cell {
     }
 
     /// The median of how many times better Weft is than each round's best peer, over the rounds at
-    /// `distance` or over all.
+    /// `distance` or over all steady ones.
     pub fn ratio(&self, distance: Option<Distance>) -> Option<f64> {
         let rounds =
-            self.rounds.iter().filter(|round| distance.is_none() || round.distance() == distance);
+            self.steady().filter(|round| distance.is_none() || round.distance() == distance);
         median(rounds.filter_map(|round| {
             round
                 .peers()
@@ -127,7 +134,7 @@ impl Cell {
     pub fn of_limit(&self) -> Option<f64> {
         let share =
             |round: &Round| Some(self.unit.ratio(round.values[WEFT], *round.values.get(LIMIT)?));
-        median(self.rounds.iter().filter_map(share))
+        median(self.steady().filter_map(share))
     }
 }
 
