@@ -18,6 +18,8 @@ const FRAME_WEIGHT: usize = 256;
 const ACK_DELAY: Duration = Duration::from_millis(5);
 /// The longest body that is gathered before its frame is acted on.
 const MAX_NOTE: usize = 8 << 10;
+/// More frames than a whole replay log, and all the answers that a correct peer can be owed.
+const MAX_UNREAD: usize = 1 << 20;
 
 /// Where a body goes.
 pub(crate) enum Target {
@@ -193,6 +195,9 @@ impl Engine {
     }
 
     fn on_frame(&mut self, p: usize, frame: Frame, body: &[u8]) -> Checked {
+        if self.peers[p].outbox.queue.len() > MAX_UNREAD + 4 * self.ops.len() {
+            return Err(Violation("keeps asking, and does not read the answers"));
+        }
         match frame {
             Frame::Announce { tag, len, send, source } => {
                 return self.on_announce(p, tag, len, send, source);
@@ -231,7 +236,7 @@ impl Engine {
                 );
             }
             Frame::Join { channel, lane } => self.on_join(p, channel, lane),
-            Frame::Ready { channel, receive } => self.on_ready(p, channel, receive),
+            Frame::Ready { channel, receive } => return self.on_ready(p, channel, receive),
             Frame::Halted { channel, received } => self.on_halted(p, channel, received),
             Frame::Shut { channel } => self.on_shut(p, channel),
             Frame::Ping {} => {}

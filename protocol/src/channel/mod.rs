@@ -22,6 +22,8 @@ use crate::{
 
 /// The most channels that are open to one peer.
 const MAX_CHANNELS: usize = 4096;
+/// The most receives that are posted on one channel, since the sender remembers each.
+const MAX_RECEIVES: usize = 1 << 20;
 
 /// An open channel. Ids are never reused within an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -188,6 +190,10 @@ impl Engine {
         receive: bool,
     ) -> OpId {
         let (len, writable) = (memory.len(), memory.is_writable());
+        if let Some(p) = self.index_of(id.peer).filter(|_| receive) {
+            // Only a step forgets the receives that have been filled.
+            self.step_channel(p, id.serial);
+        }
         let state = if receive { State::Ready } else { State::Waiting };
         let op = self.ops.insert(ticket, memory, Envelope::blank(id.peer), state);
         let queued = self.usable_channel(id).and_then(|channel| {
@@ -203,6 +209,10 @@ impl Engine {
                     return Err(invalid(format!(
                         "channel {number} was opened for at most {largest} bytes, not {len}"
                     )));
+                }
+                true if channel.receives.ops.len() >= MAX_RECEIVES => {
+                    let why = format!("channel {number} has the most receives posted, {MAX_RECEIVES}; wait for one");
+                    return Err(Error::new(ErrorKind::Exhausted, why));
                 }
                 true => channel.receives.ops.push_back(op),
                 false => channel.sends.ops.push_back(op),
@@ -422,8 +432,17 @@ impl Engine {
         self.update_channel(p, theirs, |channel| channel.their_lane = Some(lane));
     }
 
-    pub(crate) fn on_ready(&mut self, p: usize, theirs: u64, receive: OpId) {
-        self.update_channel(p, theirs, |channel| channel.ready.push_back(receive));
+    pub(crate) fn on_ready(&mut self, p: usize, theirs: u64, receive: OpId) -> Checked {
+        let mut waiting = 0;
+        self.update_channel(p, theirs, |channel| {
+            channel.ready.push_back(receive);
+            waiting = channel.ready.len();
+        });
+        if waiting > MAX_RECEIVES {
+            Err(Violation("posted too many receives on a channel"))
+        } else {
+            Ok(())
+        }
     }
 
     pub(crate) fn on_halted(&mut self, p: usize, theirs: u64, received: u64) {

@@ -69,6 +69,8 @@ pub(crate) struct Table {
     issued: u64,
     /// By start address: the end address, and the block.
     blocks: BTreeMap<usize, (usize, Weak<Block>)>,
+    /// Freed blocks that are still mapped, by their count of words.
+    spares: BTreeMap<usize, Vec<Weak<Block>>>,
 }
 
 impl Registry {
@@ -151,18 +153,36 @@ impl Registry {
     }
 
     pub fn allocate(self: &Arc<Self>, len: usize) -> Result<Buffer> {
-        // Words, so that atomics on the block are aligned.
-        let (mut words, count) = (Vec::<u64>::new(), len.div_ceil(8).max(1));
-        words.try_reserve_exact(count).map_err(|_| {
-            Error::os(format_args!("allocating {len} bytes"), std::io::ErrorKind::OutOfMemory)
-        })?;
-        words.resize(count, 0);
-        let first = NonNull::new(words.as_mut_ptr().cast::<u8>()).expect("a vector is never null");
-        let start = first.as_ptr().expose_provenance();
-        let block = Arc::new(Block { registry: self.clone(), words });
+        let failure =
+            || Error::os(format_args!("allocating {len} bytes"), std::io::ErrorKind::OutOfMemory);
+        // Words, so that atomics on the block are aligned, and few sizes, so that blocks are reused.
+        let count = len.div_ceil(8).checked_next_power_of_two().ok_or_else(failure)?;
+        let block = match self.spare(count) {
+            Some(block) => block,
+            None => {
+                let mut words = Vec::<u64>::new();
+                words.try_reserve_exact(count).map_err(|_| failure())?;
+                words.resize(count, 0);
+                words.as_mut_ptr().expose_provenance();
+                Arc::new(Block { registry: self.clone(), words })
+            }
+        };
+        let start = block.start();
         lock(&self.table).blocks.insert(start, (start + len, Arc::downgrade(&block)));
-        // SAFETY: the block owns these zeroed bytes, and never touches them.
-        Ok(unsafe { Buffer::from_raw(NonNull::slice_from_raw_parts(first, len), block) })
+        let first = NonNull::new(ptr::with_exposed_provenance_mut::<u8>(start))
+            .expect("a vector is never null");
+        // SAFETY: the block owns these bytes and never touches them, and no other buffer has it.
+        unsafe {
+            first.write_bytes(0, len);
+            Ok(Buffer::from_raw(NonNull::slice_from_raw_parts(first, len), Lent(block)))
+        }
+    }
+
+    /// A freed block of `count` words that a peer's mapping keeps alive anyway.
+    fn spare(&self, count: usize) -> Option<Arc<Block>> {
+        let mut table = lock(&self.table);
+        let spares = table.spares.get_mut(&count)?;
+        std::iter::from_fn(|| spares.pop()).find_map(|block| block.upgrade())
     }
 
     /// The mappable block that holds these bytes.
@@ -195,6 +215,18 @@ impl Drop for Region {
 pub(crate) struct Block {
     registry: Arc<Registry>,
     words: Vec<u64>,
+}
+
+/// A block while a buffer has it.
+struct Lent(Arc<Block>);
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        let mut table = lock(&self.0.registry.table);
+        if Arc::strong_count(&self.0) > 1 {
+            table.spares.entry(self.0.words.len()).or_default().push(Arc::downgrade(&self.0));
+        }
+    }
 }
 
 impl Block {

@@ -162,8 +162,12 @@ mod tests {
         round(&mut results, 8, [100.0, 150.0, 900.0], &[60.0, 260.0]);
         let cell = results.row("row").next().unwrap();
         let ratios = [None, Some(Distance::Near), Some(Distance::Far)].map(|at| cell.ratio(at));
-        assert_eq!(ratios, [Some(1.5), Some(0.5), Some(2.0)]);
-        assert_eq!(cell.best_peer(), Some(("one", 150.0)));
+        assert_eq!(
+            ratios,
+            [Some(1.25), Some(0.5), Some(2.0)],
+            "the cores moved in the third round"
+        );
+        assert_eq!(cell.best_peer(), Some(("one", 140.0)));
     }
 
     #[test]
