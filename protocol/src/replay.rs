@@ -14,68 +14,119 @@ use crate::{
 const LIMIT: usize = 4 << 20;
 /// An empty log keeps its memory for this long.
 const LINGER: Duration = Duration::from_millis(100);
+/// The largest chunk that small frames share.
+const CHUNK: usize = 64 << 10;
 
-#[derive(Clone, Copy)]
-struct Entry {
-    head: u8,
-    /// The length of the body if it was copied, else its place is in `kept`.
-    copied: Option<u32>,
+/// The sizes of a frame.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Shape {
+    head: u32,
+    /// The length of the body if it was copied, else `KEPT`.
+    body: u32,
+}
+
+const KEPT: u32 = u32::MAX;
+
+impl Shape {
+    fn copied(self) -> usize {
+        (self.head + if self.body == KEPT { 0 } else { self.body }) as usize
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Log {
-    entries: VecDeque<Entry>,
-    copies: VecDeque<u8>,
+    /// Runs of frames of one shape, oldest first.
+    runs: VecDeque<(Shape, usize)>,
+    /// Their heads and copied bodies, end to end, in full chunks and then the open one.
+    full: VecDeque<Vec<u8>>,
+    open: Vec<u8>,
+    /// How many bytes at the front of the first chunk have been acknowledged.
+    released: usize,
+    spares: Vec<Vec<u8>>,
     kept: VecDeque<Body>,
-    /// The bytes in `kept` that belong to no operation.
-    owned: usize,
+    /// The bytes that are copied, or are kept and belong to no operation.
+    size: usize,
     trim_at: Option<Instant>,
 }
 
 impl Log {
     #[inline]
     pub fn size(&self) -> usize {
-        self.copies.len() + self.owned
+        self.size
     }
 
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.size() >= LIMIT
+        self.size >= LIMIT
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn copy(&mut self, head: &[u8], body: &[u8]) {
-        self.entries.push_back(Entry { head: head.len() as u8, copied: Some(body.len() as u32) });
-        self.copies.extend(head);
-        self.copies.extend(body);
+        self.append(Shape { head: head.len() as u32, body: body.len() as u32 }, head, body);
     }
 
     pub fn keep(&mut self, head: &[u8], body: Body) {
-        self.entries.push_back(Entry { head: head.len() as u8, copied: None });
-        self.copies.extend(head);
-        self.owned += body.owned();
+        self.append(Shape { head: head.len() as u32, body: KEPT }, head, &[]);
+        self.size += body.owned();
         self.kept.push_back(body);
     }
 
+    #[inline(always)]
+    fn append(&mut self, shape: Shape, head: &[u8], body: &[u8]) {
+        match self.runs.back_mut() {
+            Some((last, count)) if *last == shape => *count += 1,
+            _ => self.runs.push_back((shape, 1)),
+        }
+        let len = head.len() + body.len();
+        if self.open.capacity() - self.open.len() < len {
+            self.open_chunk(len);
+        }
+        self.open.extend_from_slice(head);
+        self.open.extend_from_slice(body);
+        self.size += len;
+    }
+
+    #[inline(never)]
+    fn open_chunk(&mut self, len: usize) {
+        let capacity = len.max(self.size.clamp(256, CHUNK));
+        let spare = self.spares.pop().filter(|spare| spare.capacity() >= capacity);
+        let chunk = spare.unwrap_or_else(|| Vec::with_capacity(capacity));
+        self.full.push_back(std::mem::replace(&mut self.open, chunk));
+    }
+
     /// Drops the oldest `frames`, and passes on the bodies that were kept.
-    pub fn release(&mut self, frames: usize, mut released: impl FnMut(Body)) {
-        let mut bytes = 0;
-        for entry in self.entries.drain(..frames) {
-            bytes += usize::from(entry.head) + entry.copied.unwrap_or(0) as usize;
-            if entry.copied.is_none()
-                && let Some(body) = self.kept.pop_front()
-            {
-                self.owned -= body.owned();
+    pub fn release(&mut self, mut frames: usize, mut released: impl FnMut(Body)) {
+        while let Some((shape, count)) = self.runs.front_mut().filter(|_| frames > 0) {
+            let some = frames.min(*count);
+            self.released += some * shape.copied();
+            self.size -= some * shape.copied();
+            for body in self.kept.drain(..if shape.body == KEPT { some } else { 0 }) {
+                self.size -= body.owned();
                 released(body);
             }
+            (frames, *count) = (frames - some, *count - some);
+            if *count == 0 {
+                self.runs.pop_front();
+            }
         }
-        self.copies.drain(..bytes);
+        while self.full.front().is_some_and(|chunk| chunk.len() <= self.released)
+            && let Some(mut chunk) = self.full.pop_front()
+        {
+            self.released -= chunk.len();
+            chunk.clear();
+            self.spares.push(chunk);
+        }
+        if self.runs.is_empty() {
+            self.open.clear();
+            self.released = 0;
+        }
         self.trim_at = None;
     }
 
     /// Gives back the memory of a burst that is over, and returns when to look again.
     pub fn trim(&mut self, now: Instant) -> Option<Instant> {
-        if !self.entries.is_empty() || self.copies.capacity() <= 4096 {
+        let held = || self.spares.iter().chain([&self.open]).map(Vec::capacity).sum::<usize>();
+        if !self.runs.is_empty() || held() <= 4096 {
             return None;
         }
         if *self.trim_at.get_or_insert(now + LINGER) <= now {
@@ -86,14 +137,16 @@ impl Log {
 
     /// Empties the log into frames to send again, oldest first.
     pub fn rewind(&mut self) -> Vec<Queued> {
-        let Self { entries, mut copies, mut kept, .. } = std::mem::take(self);
-        let mut rest = &*copies.make_contiguous();
-        let mut next = |len: usize| rest.split_off(..len).unwrap_or_default();
-        let frames = entries.into_iter().map(|entry| Queued {
-            head: Head::copy_of(next(entry.head.into())),
-            body: match entry.copied {
-                Some(len) => Body::copy_of(next(len as usize)),
-                None => kept.pop_front().unwrap_or_default(),
+        let Self { runs, full, open, released, mut kept, .. } = std::mem::take(self);
+        let copies = full.into_iter().chain([open]).collect::<Vec<_>>().concat();
+        let mut rest = &copies[released..];
+        let mut next = |len: u32| rest.split_off(..len as usize).unwrap_or_default();
+        let shapes = runs.into_iter().flat_map(|(shape, count)| std::iter::repeat_n(shape, count));
+        let frames = shapes.map(|shape| Queued {
+            head: Head::copy_of(next(shape.head)),
+            body: match shape.body {
+                KEPT => kept.pop_front().unwrap_or_default(),
+                len => Body::copy_of(next(len)),
             },
         });
         frames.collect()
