@@ -244,6 +244,7 @@ mod tests {
                     while visits < 2000 && Instant::now() < give_up {
                         visits +=
                             guarded.visit().map(|mut count| bump(&mut count)).map_or(0, |()| 1);
+                        std::thread::yield_now();
                     }
                     done.store(true, Relaxed);
                 });
@@ -251,6 +252,10 @@ mod tests {
                     // SAFETY: only this thread enters.
                     bump(&mut *unsafe { guarded.enter(|_, _| {}) });
                     entries += 1;
+                    // On one core, the visitor would otherwise get in only once in a time slice.
+                    if entries % 64 == 0 {
+                        std::thread::yield_now();
+                    }
                 }
             });
             assert_eq!((visits, *guarded.visit().unwrap()), (2000, entries + visits));

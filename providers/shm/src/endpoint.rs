@@ -26,7 +26,7 @@ use crate::{
 
 /// A poll visits no further connection once it has this many packets.
 const POLL: usize = 256;
-/// Watching this many rings costs less than the barrier that parks one.
+/// With no more rings than this in use, a poll can afford to wait on one of them.
 const FEW: usize = 2;
 /// How long a ring stays watched after its last packet, divided by the number watched.
 const LINGER: Duration = Duration::from_millis(64);
@@ -302,7 +302,7 @@ unsafe impl CompletionQueue for ShmEndpoint {
 
     fn service(&mut self, now: Instant) -> Option<Instant> {
         let watched = self.watched.len();
-        if watched > FEW && now >= self.swept + LINGER / watched.min(64) as u32 {
+        if watched > 1 && now >= self.swept + LINGER / watched.min(64) as u32 {
             self.swept = now;
             self.sweep();
         }
