@@ -140,7 +140,9 @@ fn a_vanished_host_is_noticed_whether_the_link_is_idle_or_not() {
         connect(&mut a, &mut b);
         for connection in b.links.connections.values() {
             let socket = &connection.stream.socket;
-            black_hole(socket);
+            if !black_hole(socket) {
+                return;
+            }
             // Its kernel must not give up first, and then answer with a reset.
             rustix::net::sockopt::set_socket_keepalive(socket, false).unwrap();
             rustix::net::sockopt::set_tcp_user_timeout(socket, 0).unwrap();
@@ -172,7 +174,9 @@ fn whatever_is_at_the_first_address_the_second_is_tried() {
             "weft" => stranger.links.listen(&first.into()).map(|_| None).unwrap(),
             _ => Some(TcpListener::bind(first).unwrap()),
         };
-        listener.iter().filter(|_| case == "black hole").for_each(black_hole);
+        if case == "black hole" && !listener.iter().all(black_hole) {
+            continue;
+        }
         a.dial(b.address());
         let _open =
             listener.as_ref().filter(|_| matches!(case, "junk" | "hang-up")).map(|listener| {
@@ -190,7 +194,9 @@ fn whatever_is_at_the_first_address_the_second_is_tried() {
 fn when_no_address_works_the_error_says_what_each_did() {
     let ((b, first), mut a) = (misadvertised(), End::far(impatient()));
     let listener = TcpListener::bind(first).unwrap();
-    black_hole(&listener);
+    if !black_hole(&listener) {
+        return;
+    }
     let address = b.address();
     drop(b);
     a.dial(address);

@@ -202,14 +202,24 @@ fn socket_address(name: &Name) -> SocketAddr {
 }
 
 /// Makes the kernel drop every packet for `socket` unanswered, as if its host were gone.
-fn black_hole(socket: impl AsFd) {
+/// False, with a note that the case is skipped, if the kernel keeps that for privileged users.
+#[must_use]
+fn black_hole(socket: impl AsFd) -> bool {
     let mut drop_all = libc::sock_filter { code: libc::BPF_RET as u16, jt: 0, jf: 0, k: 0 };
     let program = libc::sock_fprog { len: 1, filter: &mut drop_all };
     let (fd, len) = (socket.as_fd().as_raw_fd(), size_of_val(&program) as libc::socklen_t);
     let value = (&raw const program).cast();
     // SAFETY: the program is valid for the call, which copies it.
     let set = unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, len) };
-    assert_eq!(set, 0);
+    if set != 0 {
+        assert_eq!(std::io::Error::last_os_error().kind(), std::io::ErrorKind::PermissionDenied);
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        // Written directly, since the harness hides what a passing test prints.
+        let note =
+            format!("skipped the black hole of {test}: a TCP filter needs CAP_NET_ADMIN here\n");
+        std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes()).unwrap();
+    }
+    set == 0
 }
 
 #[track_caller]
