@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use rustix::process::Resource;
 use weft::{ErrorKind, Fabric, PeerEvent, Rights, Selector};
+use weft_core::Capabilities;
 
 use super::side::{Side, expect, fails};
 use crate::{
@@ -45,7 +46,11 @@ fn one_endpoint_serves_a_thousand_peers(cx: &Context) -> Outcome {
             let fabric = Fabric::open(cx.config.clone())?;
             let server = lead.swap(fabric.endpoint()?.address())?;
             let mut clients = Vec::new();
-            for number in cx.bulk(4, 1000) {
+            // Each client is an endpoint, and pins buffers of its own under the same limit.
+            let pinnable = cx.info.limits.registered as u64 / (640 << 10);
+            let most =
+                if cx.has(Capabilities::REGISTRATION) { pinnable.clamp(4, 1000) } else { 1000 };
+            for number in cx.bulk(4, most) {
                 let client = fabric.endpoint().and_then(|mut ep| Ok((ep.connect(&server)?, ep)));
                 clients.push(match client {
                     // A thousand endpoints in one process may need more than the host allows.

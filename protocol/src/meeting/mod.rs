@@ -79,6 +79,11 @@ impl Meeting {
         path.or(self.trial.as_ref().map(|trial| trial.path)).map(|path| path.rail)
     }
 
+    /// Whether this side ran out of something while it tried a provider.
+    pub fn hit_a_limit(&self) -> bool {
+        self.failures.iter().any(|(_, error, _)| error.kind() == ErrorKind::Exhausted)
+    }
+
     fn leads(&self) -> bool {
         self.route.as_ref().is_some_and(|route| route.leads)
     }

@@ -126,9 +126,7 @@ impl Engine {
                 .iter()
                 .map(|(rail, error, _)| error.context(&self.rails[*rail].offered.name));
             let reasons: Vec<String> = reasons.map(|error| error.to_string()).collect();
-            let exhausted =
-                meeting.failures.iter().any(|(_, error, _)| error.kind() == ErrorKind::Exhausted);
-            let (kind, what) = match (joined, exhausted) {
+            let (kind, what) = match (joined, meeting.hit_a_limit()) {
                 (true, _) => {
                     (ErrorKind::PeerLost, "no provider reconnected within FABRIC_PEER_TIMEOUT")
                 }

@@ -48,7 +48,10 @@ impl Engine {
             }
         }
         if let Some(p) = self.index_of(id) {
-            self.lose(p, error);
+            // A leader that gives up on a connect can only pass on words, but the limit may be ours.
+            let exhausted = !self.peers[p].has_joined() && self.peers[p].meeting.hit_a_limit();
+            let kind = if exhausted { ErrorKind::Exhausted } else { error.kind() };
+            self.lose(p, &Error::new(kind, error.to_string()));
         }
     }
 
