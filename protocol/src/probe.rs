@@ -175,9 +175,18 @@ impl Engine {
 
     /// Like [`try_probe`](Self::try_probe), and takes the message out of matching.
     pub fn try_claim(&mut self, selector: Selector) -> Result<Option<Claim>> {
-        let Some(place) = self.fetch(selector)? else { return Ok(None) };
-        let age = self.unmatched.age(place);
-        let Stored { envelope, payload } = self.unstore(place);
+        let (age, Stored { envelope, payload }) = match self.sight(selector)? {
+            None => return Ok(None),
+            Some(Sighting::Stored(place)) => (self.unmatched.age(place), self.unstore(place)),
+            // Storing it first would show it to the posted probes.
+            Some(Sighting::Held(envelope, _, send)) => {
+                let stored =
+                    Stored { envelope, payload: Payload::Announced { send, source: None } };
+                self.take_offered(envelope.peer.index(), send);
+                self.charge(Some(envelope.peer.index()), stored.cost());
+                (self.unmatched.next_age(), stored)
+            }
+        };
         Ok(Some(Claim { envelope, payload: Some(payload), age, bin: self.probes.bin.clone() }))
     }
 
