@@ -436,6 +436,12 @@ impl Engine {
     pub fn take_news(&mut self) -> bool {
         std::mem::take(&mut self.news)
     }
+
+    /// Whether [`take_news`](Self::take_news) would return true.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.news
+    }
 }
 
 /// The earlier of two deadlines, either of which may be never.

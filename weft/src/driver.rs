@@ -251,21 +251,23 @@ impl Driver {
         self.descriptor.signal.lower();
     }
 
+    fn lower_if_raised(&mut self) {
+        if self.descriptor.raised.load(SeqCst) {
+            self.lower_signal();
+        }
+    }
+
     /// Prepares the user's descriptor. False if the user should look for work instead of sleeping.
     pub fn arm(&mut self) -> bool {
         self.armed = false;
-        if self.descriptor.raised.load(SeqCst) {
-            // The news that raised it may have come after the user last looked.
-            self.lower_signal();
-            return false;
-        }
+        self.lower_if_raised();
         loop {
             self.progress();
-            if self.has_news() {
+            if self.take_news() {
                 return false;
             }
             self.chores(Instant::now());
-            if self.has_news() || !self.extend_set() {
+            if self.take_news() || !self.extend_set() {
                 return false;
             }
             if self.engine.arm() {
@@ -277,13 +279,11 @@ impl Driver {
 
     /// Prepares the user's descriptor for futures, which the service thread wakes directly.
     pub fn arm_descriptor(&mut self) -> bool {
-        if self.descriptor.raised.load(SeqCst) {
-            self.lower_signal();
-        }
+        self.lower_if_raised();
         self.extend_set() && self.engine.arm()
     }
 
-    fn has_news(&mut self) -> bool {
+    fn take_news(&mut self) -> bool {
         self.engine.take_news() || self.engine.has_completion()
     }
 
@@ -307,7 +307,9 @@ impl Driver {
 
     #[cold]
     fn wake_sleeper(&mut self) {
-        if self.has_news() || self.in_set < self.providers.len() {
+        // The news stays for the next `arm`, since a blocking call may lower the signal before that.
+        let news = self.engine.has_news() || self.engine.has_completion();
+        if news || self.in_set < self.providers.len() {
             self.armed = false;
             self.descriptor.raise();
         }

@@ -12,6 +12,7 @@ use crate::{
 cases![
     sides_that_only_sleep_make_progress_at_every_window,
     the_descriptor_tells_of_peers_and_completions_and_then_falls_quiet,
+    a_blocking_call_leaves_news_for_the_next_sleep,
 ];
 
 /// Tries `step` until it gives something, and sleeps on the descriptor in between.
@@ -119,6 +120,30 @@ fn the_descriptor_tells_of_peers_and_completions_and_then_falls_quiet(cx: &Conte
             ep.flush(peer)?;
             lead.sync();
             lead.sync();
+            Ok(())
+        },
+    )
+}
+
+fn a_blocking_call_leaves_news_for_the_next_sleep(cx: &Context) -> Outcome {
+    cx.pair(
+        |a| {
+            a.joined();
+            falls_quiet(&mut a.ep);
+            a.other.sync();
+            a.other.sync();
+            assert!(readable(&a.ep, PATIENCE) && a.ep.wait(Some(GLANCE)).is_none());
+            assert!(!a.ep.arm(), "a message that came after the last look would be slept through");
+            assert!(a.ep.try_probe(1)?.is_some());
+            a.other.sync();
+            Ok(())
+        },
+        |b| {
+            b.other.sync();
+            b.ep.send(b.peer, 1, &[])?;
+            b.ep.flush(b.peer)?;
+            b.other.sync();
+            b.other.sync();
             Ok(())
         },
     )
