@@ -5,7 +5,10 @@ use std::{
     collections::HashMap,
     ffi::c_int,
     ptr::NonNull,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use slab::Slab;
@@ -17,6 +20,7 @@ use crate::{
     counter, cq, endpoint,
     fabric::Fabric,
     info::Request,
+    lock::Lock,
     mr,
     pace::Pace,
     transfer::{self, Port},
@@ -30,9 +34,9 @@ pub struct Domain {
     pub api_version: u32,
     /// Whether we choose the keys of memory regions.
     pub chooses_keys: bool,
-    /// Whether the application promised `FI_THREAD_DOMAIN`.
-    serialized: bool,
-    lock: Mutex<()>,
+    /// The regions for local use alone. They come and go with transfers, and need no state.
+    pub local_regions: AtomicUsize,
+    lock: Lock,
     state: UnsafeCell<State>,
 }
 
@@ -43,7 +47,6 @@ pub struct State {
     pub vectors: Slab<av::Table>,
     /// The regions that peers may reach, by key.
     pub regions: HashMap<u64, mr::Region>,
-    pub local_regions: usize,
     /// What some thread sleeps on.
     pub armed: Vec<Sink>,
     pub pace: Pace,
@@ -74,10 +77,12 @@ impl Sinks {
 }
 
 impl Domain {
-    /// Runs a data transfer call, which takes no lock under `FI_THREAD_DOMAIN`.
+    /// Runs a data transfer call.
     #[inline(always)]
     pub fn enter<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
-        self.run(!self.serialized, call)
+        let _held = self.lock.transfer();
+        // SAFETY: the lock is held.
+        unsafe { self.run(call) }
     }
 
     /// Runs a call that polls. If it is time to yield, that happens outside the lock.
@@ -93,15 +98,19 @@ impl Domain {
         result
     }
 
-    /// Runs a control call. Those may race with each other under any threading model.
+    /// Runs a control call. Those may race with any other call under any threading model.
     pub fn control<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
-        self.run(true, call)
+        let _held = self.lock.control();
+        // SAFETY: the lock is held.
+        unsafe { self.run(call) }
     }
 
+    /// # Safety
+    /// The caller holds the lock.
     #[inline(always)]
-    fn run<T>(&self, lock: bool, call: impl FnOnce(&mut State) -> T) -> T {
-        let _guard = lock.then(|| self.lock.lock().unwrap_or_else(PoisonError::into_inner));
-        // SAFETY: the lock or the application keeps other threads out, and no call nests.
+    unsafe fn run<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
+        // SAFETY: the lock keeps other threads out, as does an application that promised to
+        // serialize its transfers. No call nests.
         let state = unsafe { &mut *self.state.get() };
         let result = call(state);
         if !state.armed.is_empty() {
@@ -135,8 +144,9 @@ impl<F, T> Handle<F, T> {
 
 impl Close for Domain {
     fn release(&self) -> Result {
-        self.control(|State { ports, sinks, vectors, regions, local_regions, .. }| {
-            let others = sinks.queues.len() + sinks.counters.len() + *local_regions;
+        self.control(|State { ports, sinks, vectors, regions, .. }| {
+            let others =
+                sinks.queues.len() + sinks.counters.len() + self.local_regions.load(Relaxed);
             ensure(ports.len() + others + vectors.len() + regions.len() == 0, FI_EBUSY)
         })
     }
@@ -168,8 +178,8 @@ pub unsafe extern "C" fn open(
             fabric: fabric.weft.clone(),
             api_version: fabric.fid.api_version,
             chooses_keys: attr.mr_mode & (FI_MR_PROV_KEY | FI_MR_BASIC) != 0,
-            serialized: attr.threading == FI_THREAD_DOMAIN,
-            lock: Mutex::default(),
+            local_regions: 0.into(),
+            lock: Lock::new(attr.threading == FI_THREAD_DOMAIN),
             state: UnsafeCell::default(),
         })
     })

@@ -14,6 +14,7 @@ use crate::{
     domain::{self, Domain, Handle, Sink, Sinks, State},
     host,
     info::{RX_FLAGS, Request, TX_FLAGS},
+    mr, settings,
     transfer::{self, Binding, COUNTED, Port},
 };
 
@@ -90,9 +91,11 @@ impl Close for Ep {
             self.port(|port| port.aliases -= 1);
             return Ok(());
         }
-        let port = self.domain().control(|State { ports, sinks, vectors, .. }| {
+        let port = self.domain().control(|State { ports, sinks, vectors, regions, .. }| {
             ensure(ports[self.key].aliases == 0, FI_EBUSY)?;
-            let port = ports.remove(self.key);
+            let mut port = ports.remove(self.key);
+            // Closing a region no longer reaches this endpoint, whose own close may take a while.
+            regions.keys().for_each(|key| mr::withdraw(*key, &mut port));
             port.sinks().for_each(|sink| sinks.watch(sink).detach(self.key, &port.weft));
             port.av.inspect(|av| vectors[*av].ports.retain(|key| *key != self.key));
             Result::Ok(port)
@@ -119,9 +122,10 @@ pub unsafe extern "C" fn open(
     call::open(out, || {
         // SAFETY: `info` is as fi_getinfo(3) describes.
         let asked = unsafe { Request::read(info.ok_or(FI_EINVAL)?) }.ok_or(FI_EINVAL)?;
-        let endpoint = domain.fabric.endpoint();
-        let endpoint = endpoint.map_err(|error| call::explain(c"fi_endpoint", &error))?;
-        let mut port = Port::new(endpoint, asked.caps(), context);
+        let explain = |error| call::explain(c"fi_endpoint", &error);
+        let ceiling = settings::backlog_ceiling().map_err(explain)?;
+        let endpoint = domain.fabric.endpoint().map_err(explain)?;
+        let mut port = Port::new(endpoint, asked.caps(), context, ceiling);
         let key = domain.control(|state| {
             state.regions.iter().try_for_each(|(key, region)| region.expose(*key, &mut port))?;
             Result::Ok(state.ports.insert(port))

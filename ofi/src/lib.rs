@@ -2,9 +2,10 @@
 //!
 //! - `abi` restates libfabric's headers, `host` calls the library that loaded us, and `call` is the
 //!   border that every call crosses.
-//! - `info` answers `fi_getinfo`.
+//! - `info` answers `fi_getinfo`, and `settings` reads our one variable.
 //! - `fabric`, `eq`, `domain`, `av`, `mr`, `cq`, `counter` and `endpoint` are one libfabric object
-//!   each. A domain owns the state of everything opened on it; what C holds is a key into that.
+//!   each. A domain owns the state of everything opened on it, behind a `lock`; what C holds is
+//!   a key into that.
 //! - `transfer` posts operations and turns their completions into queue entries and counts.
 //! - `pace` decides how hard an empty queue is polled, and `wait` sleeps on queues and counters.
 
@@ -19,8 +20,10 @@ mod eq;
 mod fabric;
 mod host;
 mod info;
+mod lock;
 mod mr;
 mod pace;
+mod settings;
 mod transfer;
 mod wait;
 

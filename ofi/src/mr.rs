@@ -3,6 +3,7 @@
 use std::{
     ffi::c_int,
     hash::{BuildHasher, RandomState},
+    sync::atomic::Ordering::Relaxed,
 };
 
 use weft::{Memory, RemoteKey, Rights};
@@ -61,22 +62,24 @@ impl Region {
     }
 }
 
+/// Returns once no peer can reach the region `key` through `port`.
+pub fn withdraw(key: u64, port: &mut Port) {
+    // It fails only on an endpoint that does not expose the region.
+    let _ = port.weft.revoke(remote_key(key));
+}
+
 fn revoke(State { ports, regions, .. }: &mut State, key: u64) {
     regions.remove(&key);
-    for (_, port) in ports {
-        // It fails only on an endpoint that does not expose the region.
-        let _ = port.weft.revoke(remote_key(key));
-    }
+    ports.iter_mut().for_each(|(_, port)| withdraw(key, port));
 }
 
 impl Close for Mr {
     fn release(&self) -> Result {
-        self.domain().control(|state| {
-            state.local_regions -= usize::from(!self.own);
-            if self.own {
-                revoke(state, self.fid.key);
-            }
-        });
+        if self.own {
+            self.domain().control(|state| revoke(state, self.fid.key));
+        } else {
+            self.domain().local_regions.fetch_sub(1, Relaxed);
+        }
         Ok(())
     }
 }
@@ -103,12 +106,13 @@ unsafe fn register(domain: &Domain, attr: &fi_mr_attr, flags: u64) -> Result<Mr>
     let mapped = !range.iov_base.is_null() && range.iov_len <= isize::MAX as usize;
     ensure(mapped || range.iov_len == 0, FI_EINVAL)?;
     let remote = attr.access & REMOTE != 0;
-    let key = domain.control(|state| {
-        state.local_regions += usize::from(!remote);
+    let key = if remote {
         let key = (!domain.chooses_keys).then_some(attr.requested_key);
-        let region = Region { range, access: attr.access };
-        if remote { insert(state, region, key) } else { Ok(attr.requested_key) }
-    })?;
+        domain.control(|state| insert(state, Region { range, access: attr.access }, key))?
+    } else {
+        domain.local_regions.fetch_add(1, Relaxed);
+        attr.requested_key
+    };
     let ops = table!(fi_ops { close: call::close::<Mr>, bind: bind, control: control });
     let fid = fid { fclass: FI_CLASS_MR, context: attr.context, ops };
     Ok(Mr::new(fid_mr { fid, mem_desc: 0, key }, domain, 0, remote))

@@ -3,9 +3,11 @@
 //! An injection has no completion to slow its caller, so `-FI_EAGAIN` must. But MPI libraries spin
 //! on that inside a non-blocking send, and the peer may be waiting for a later message before it
 //! takes any of these. So the limit is firm while the backlog moves, and gives way when it does
-//! not, ever more slowly: the backlog then grows with the square root of the time.
+//! not, ever more slowly, up to a ceiling. There the caller waits for its peers.
 
 use std::time::{Duration, Instant};
+
+use crate::{abi::*, host, settings::BACKLOG};
 
 /// The limit of a backlog that moves.
 const LIMIT: usize = 16 << 20;
@@ -16,31 +18,54 @@ const STANDSTILL: Duration = Duration::from_micros(250);
 /// About what a queued operation costs apart from its payload.
 const OVERHEAD: usize = 256;
 
-#[derive(Default)]
 pub struct Backlog {
     held: usize,
+    /// What standstills have added to the limit.
     extra: usize,
+    ceiling: usize,
     /// Since when it has been full.
     stuck: Option<Instant>,
+    /// Whether the log has been told of a standstill at the ceiling.
+    warned: bool,
 }
 
 impl Backlog {
-    pub fn is_full(&self) -> bool {
-        self.held >= LIMIT + self.extra
+    pub fn new(ceiling: usize) -> Self {
+        Self { held: 0, extra: 0, ceiling, stuck: None, warned: false }
+    }
+
+    /// Whether a copy of `len` bytes is within the limit as it stands.
+    pub fn fits(&self, len: usize) -> bool {
+        self.held + len + OVERHEAD <= self.ceiling.min(LIMIT + self.extra)
     }
 
     /// Makes room for a copy of `len` bytes, and returns what to release when it has left.
-    pub fn admit(&mut self, len: usize) -> Option<u32> {
-        if self.is_full() {
-            let stuck = self.stuck.get_or_insert_with(Instant::now);
-            if stuck.elapsed() < STANDSTILL * (self.held / STEP) as u32 {
-                return None;
-            }
-            self.extra += STEP;
+    pub fn admit(&mut self, len: usize, now: impl FnOnce() -> Instant) -> Option<u32> {
+        if !self.fits(len) {
+            self.stand_still(now());
         }
-        self.stuck = None;
-        self.held += len + OVERHEAD;
-        Some((len + OVERHEAD) as u32)
+        self.fits(len).then(|| {
+            self.stuck = None;
+            self.held += len + OVERHEAD;
+            (len + OVERHEAD) as u32
+        })
+    }
+
+    fn stand_still(&mut self, now: Instant) {
+        let waited = now - *self.stuck.get_or_insert(now);
+        if waited < STANDSTILL * self.held.div_ceil(STEP) as u32 {
+            return;
+        }
+        if LIMIT + self.extra < self.ceiling {
+            self.extra += STEP;
+        } else if !std::mem::replace(&mut self.warned, true) {
+            let why = format_args!(
+                "sends are waiting, because their copies have reached the ceiling of {} bytes; if \
+                 their receiver wants a later message first, raise {BACKLOG}",
+                self.ceiling
+            );
+            host::log(FI_LOG_WARN, c"fi_inject", why);
+        }
     }
 
     #[inline]
@@ -55,31 +80,33 @@ impl Backlog {
 mod tests {
     use super::*;
 
-    fn full() -> (Backlog, u32) {
-        let mut backlog = Backlog::default();
-        let mut cost = 0;
-        while !backlog.is_full() {
-            cost = backlog.admit(1000).unwrap();
-        }
-        (backlog, cost)
+    const LEN: usize = 1000;
+    const COST: usize = LEN + OVERHEAD;
+
+    /// Admits all that it can at `now`, and returns what is then held.
+    fn fill(backlog: &mut Backlog, now: Instant) -> usize {
+        while backlog.admit(LEN, || now).is_some() {}
+        backlog.held
     }
 
     #[test]
     fn a_backlog_that_moves_keeps_its_limit() {
-        let (mut backlog, cost) = full();
-        for _ in 0..100_000 {
-            backlog.release(cost);
-            assert_eq!(backlog.admit(1000), Some(cost));
+        let (mut backlog, start) = (Backlog::new(usize::MAX), Instant::now());
+        for round in 0..100_000 {
+            assert_eq!(fill(&mut backlog, start + STANDSTILL * round), LIMIT / COST * COST);
+            backlog.release(COST as u32);
         }
-        assert!(backlog.is_full() && backlog.extra == 0);
     }
 
     #[test]
-    fn a_standstill_adds_one_step() {
-        let (mut backlog, cost) = full();
-        backlog.stuck = Some(Instant::now() + Duration::from_secs(3600));
-        assert_eq!(backlog.admit(1000), None);
-        backlog.stuck = Some(Instant::now() - Duration::from_secs(1));
-        assert_eq!((backlog.admit(1000), backlog.extra), (Some(cost), STEP));
+    fn each_standstill_adds_one_step_until_the_ceiling() {
+        for ceiling in [LIMIT / 4, LIMIT, LIMIT + 5 * STEP / 2] {
+            let (mut backlog, start) = (Backlog::new(ceiling), Instant::now());
+            for hours in 0..10 {
+                let now = start + Duration::from_secs(3600) * hours as u32;
+                let limit = ceiling.min(LIMIT + hours * STEP);
+                assert_eq!(fill(&mut backlog, now), limit / COST * COST);
+            }
+        }
     }
 }

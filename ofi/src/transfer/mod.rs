@@ -24,7 +24,7 @@ mod receive;
 pub mod rma;
 mod send;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Instant};
 
 use weft::{Claim, Error, OpId};
 
@@ -91,7 +91,7 @@ fn tx_flags(flags: u64, also: u64) -> Result<u64> {
 }
 
 impl Port {
-    pub fn new(weft: weft::Endpoint, caps: u64, context: usize) -> Self {
+    pub fn new(weft: weft::Endpoint, caps: u64, context: usize, backlog_ceiling: usize) -> Self {
         Self {
             weft,
             caps,
@@ -107,7 +107,7 @@ impl Port {
             operations: Operations::default(),
             errors: HashMap::new(),
             claims: HashMap::new(),
-            backlog: backlog::Backlog::default(),
+            backlog: backlog::Backlog::new(backlog_ceiling),
         }
     }
 
@@ -142,11 +142,11 @@ impl Port {
         let mut copied = 0;
         if flags & FI_INJECT != 0 {
             ensure(len <= INJECT_SIZE, FI_EMSGSIZE)?;
-            if self.backlog.is_full() {
+            if !self.backlog.fits(len) {
                 // Not every caller reads its queue between attempts.
                 self.progress(sinks);
             }
-            copied = self.backlog.admit(len).ok_or(FI_EAGAIN)?;
+            copied = self.backlog.admit(len, Instant::now).ok_or(FI_EAGAIN)?;
         }
         let kind = Kind::Transmit { parts: parts as u32, copied };
         Ok(self.operations.insert(report, kind).0)

@@ -287,6 +287,29 @@ TEST(injections_push_back_and_yet_a_receive_reaches_past_them)
     }
 }
 
+TEST(injections_wait_at_their_ceiling_and_lose_nothing)
+{
+    setenv("FABRIC_BUDGET", "1M", 1);
+    setenv("FI_WEFT_BACKLOG", "2M", 1);
+    PAIR();
+    enum { LEN = 8192, MOST = (3 << 20) / LEN };
+    static char bytes[LEN];
+    int sent = 0;
+    /* Many times the standstill after which a limit below the ceiling gives way. */
+    for (int refusals = 0; refusals < 200;) {
+        ssize_t result = fi_tinjectdata(a->ep, bytes, LEN, sent, 0, 1);
+        CHECK(result == 0 || result == -FI_EAGAIN);
+        result ? refusals++, usleep(500) : sent++;
+        CHECK(sent <= MOST);
+    }
+    CHECK(sent > MOST / 2);
+    for (int i = 0; i < sent; i++) {
+        OK(fi_trecv(b->ep, bytes, LEN, 0, ANY, 1, 0, CX(1)));
+        EQUAL(success(b->rx, CX(1)).data, i);
+    }
+    OK(fi_tinject(a->ep, bytes, LEN, 0, 1));
+}
+
 /* Starts a process that is address 0 of `a`, has sent it one message, and then only waits. */
 static pid_t start_peer(void)
 {

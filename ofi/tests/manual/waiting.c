@@ -163,3 +163,32 @@ TEST(threads_share_an_endpoint_and_its_queues)
         OK(pthread_join(threads[i], 0));
     EQUAL(total, THREADS * EACH * (EACH + 1));
 }
+
+static int controlled;
+
+/* Each call changes what transfers use, and waking from a pause puts it in the middle of one. */
+static void *make_control_calls(void *unused)
+{
+    for (int i = 0; i < 300; i++) {
+        struct fid_mr *mr;
+        usleep(100);
+        OK(fi_mr_reg(b->domain, &total, sizeof total, FI_REMOTE_READ, 0, i, 0, &mr, 0));
+        OK(fi_close(&mr->fid));
+    }
+    __atomic_store_n(&controlled, 1, __ATOMIC_RELEASE);
+    return 0;
+}
+
+TEST(control_calls_may_overlap_serialized_transfers)
+{
+    PAIR(.threading = FI_THREAD_DOMAIN);
+    pthread_t thread;
+    for (uint64_t i = 0; !__atomic_load_n(&controlled, __ATOMIC_ACQUIRE); i++) {
+        OK(fi_recv(b->ep, 0, 0, 0, ANY, CX(1)));
+        OK(fi_injectdata(a->ep, 0, 0, i, 0));
+        EQUAL(success(b->rx, CX(1)).data, i);
+        if (i == 0)
+            OK(pthread_create(&thread, 0, make_control_calls, 0));
+    }
+    OK(pthread_join(thread, 0));
+}
