@@ -231,6 +231,9 @@ impl Links {
     pub(crate) fn hear_caller(&mut self, id: SocketId, caller: Caller, frame: Frame<'_>) {
         match (caller.stage, frame) {
             (Stage::Silent, Frame::Hello(hello)) => self.challenge(id, caller, hello),
+            (Stage::Silent, Frame::Lifeline { from, ticket }) => {
+                self.watch_lifeline(id, from, ticket)
+            }
             (Stage::AskedWho(key), Frame::Sealed(proof)) => {
                 if key.open(Side::Dialler, proof).is_none() {
                     return self.refuse(id, Refusal::Denied);

@@ -1,7 +1,8 @@
 //! Trying the places where a peer may be, and deciding when to give up.
 //!
-//! A place that has accepted a connection is waited for without limit, since a stopped process looks
-//! just so and its kernel answers the keepalives. The other places are tried meanwhile.
+//! A place that has accepted a connection and says nothing may be a stopped peer, whose kernel answers
+//! the keepalives, or some other program. It is waited for without limit only if it is known to be
+//! the peer. The other places are tried meanwhile.
 
 use std::{
     io,
@@ -15,6 +16,7 @@ use weft_core::{Error, ErrorKind, Result};
 
 use crate::{
     DialId, Event, LinkId, Links, Name,
+    lifeline::Lifeline,
     links::{SocketId, Timer},
     name::resolve,
     socket::{Place, QUICK_KEEPALIVE},
@@ -28,6 +30,8 @@ const MAX_BACKOFF: Duration = Duration::from_millis(128);
 /// How long a peer must seem to have exited before it is believed. A firewall that resets
 /// connections refuses new ones too, and a proxy passes a reset on as a close.
 const EXIT_GRACE: Duration = Duration::from_millis(600);
+/// For how many peer time-outs a place that may be a stopped peer is waited for.
+const SILENT_TIMEOUTS: u32 = 10;
 /// How often a first dial lets a place hang up on it.
 const MAX_HANG_UPS: u32 = 12;
 /// A timer or an answer this late means that a process did not run.
@@ -78,6 +82,14 @@ enum State {
     Due(Instant),
     Trying(SocketId),
     GivenUp,
+}
+
+/// How long a connection that was accepted, and says nothing, keeps its dial going.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Wait {
+    No,
+    Long,
+    ForEver,
 }
 
 /// Why one attempt failed.
@@ -133,8 +145,12 @@ impl Failure {
 }
 
 impl Target {
-    fn describe(&self) -> String {
+    fn describe(&self, long_silent: bool) -> String {
         let what = match self.failure {
+            _ if long_silent => &format!(
+                "it accepted the connection and said nothing for {SILENT_TIMEOUTS} times \
+                 FABRIC_PEER_TIMEOUT, so it is another program or a stopped process"
+            ),
             Some(Failure::Os(Errno::CONNREFUSED | Errno::NOENT)) => "nothing listens there",
             Some(Failure::Busy | Failure::Os(Errno::TIMEDOUT)) | None => {
                 "no answer within FABRIC_PEER_TIMEOUT"
@@ -238,13 +254,21 @@ impl Dial {
         Ok(())
     }
 
-    /// Whether an accepted connection to the target at `index` may be a stopped peer.
-    fn waits_for(&self, index: usize) -> bool {
-        match self.purpose {
+    /// How long an accepted connection to the target at `index` is taken for a stopped peer.
+    fn waits_for(&self, index: usize, lifeline: Lifeline) -> Wait {
+        match (&self.purpose, &self.targets[index].place) {
+            _ if self.proved.is_some() => Wait::ForEver,
+            // No other program has that name.
+            (_, Place::Abstract(_)) => Wait::ForEver,
             // A port that says nothing is no peer yet, and more likely some other server.
-            Purpose::Lookup(_) => self.proved.is_some() || !self.targets[index].place.is_tcp(),
-            Purpose::Again { known: true, .. } => index == 0 || self.proved.is_some(),
-            _ => true,
+            (Purpose::Lookup(_), Place::Tcp(_)) => Wait::No,
+            (Purpose::Lookup(_) | Purpose::First, _) => Wait::Long,
+            (Purpose::Again { known: true, .. }, _) if index > 0 => Wait::No,
+            (Purpose::Again { known: true, .. }, _) if self.seems_exited() => Wait::Long,
+            (Purpose::Again { known: true, .. }, _) => Wait::ForEver,
+            // Every place is a guess, which must not outweigh the signs of an exit.
+            (Purpose::Again { closed: false, .. }, _) if lifeline == Lifeline::Broken => Wait::Long,
+            (Purpose::Again { .. }, _) => Wait::No,
         }
     }
 
@@ -253,7 +277,8 @@ impl Dial {
         closed || !known || self.targets[0].failure.is_some_and(Failure::shows_absence)
     }
 
-    fn error(&self, peer_timeout: Duration) -> Error {
+    /// `long_silent` lists the targets that were waited for in vain.
+    fn error(&self, peer_timeout: Duration, long_silent: &[usize]) -> Error {
         let cure = match self.purpose {
             Purpose::Again { .. } if self.seems_exited() => return exited(),
             Purpose::Again { .. } => return vanished(peer_timeout),
@@ -270,7 +295,9 @@ impl Dial {
             }
             Purpose::First => "it has exited or closed its endpoint",
         };
-        let mut parts: Vec<_> = self.targets.iter().map(Target::describe).collect();
+        let describe =
+            |(index, target): (_, &Target)| target.describe(long_silent.contains(&index));
+        let mut parts: Vec<_> = self.targets.iter().enumerate().map(describe).collect();
         parts.push(cure.into());
         Error::new(ErrorKind::Unreachable, parts.join("; "))
     }
@@ -338,7 +365,7 @@ impl Links {
     /// Starts the attempts that are due, and gives up or sets the timer.
     pub(crate) fn drive(&mut self, goal: Goal) {
         let Some(mut dial) = self.dials.remove(&goal) else { return };
-        let next = self.start_attempts(goal, &mut dial).and_then(|()| self.judge(&dial));
+        let next = self.start_attempts(goal, &mut dial).and_then(|()| self.judge(goal, &dial));
         self.dials.insert(goal, dial);
         match next {
             Ok(Some(at)) => self.timers.set(Timer::Dial(goal), at),
@@ -367,9 +394,12 @@ impl Links {
     }
 
     /// When to look at `dial` again, or why it has failed.
-    fn judge(&self, dial: &Dial) -> Result<Option<Instant>> {
-        let (mut waiting, mut hopeful) = (false, dial.resolver.is_some());
-        let mut wake = Vec::new();
+    fn judge(&self, goal: Goal, dial: &Dial) -> Result<Option<Instant>> {
+        let lifeline = self.lifeline(goal);
+        let one_way_reset = matches!(dial.purpose, Purpose::Again { known: false, closed: false });
+        let mut waiting = one_way_reset && matches!(lifeline, Lifeline::Watched(_));
+        let mut hopeful = dial.resolver.is_some();
+        let (mut wake, mut long_silent) = (Vec::new(), Vec::new());
         if hopeful {
             let waited = self.now.saturating_duration_since(dial.since);
             wake.push(self.now + (waited / 4).clamp(Duration::from_micros(250), MAX_BACKOFF));
@@ -378,8 +408,12 @@ impl Links {
             hopeful |= target.state != State::GivenUp;
             match target.state {
                 State::Due(at) if dial.proved.is_none() => wake.push(at),
-                State::Trying(id) => {
-                    waiting |= self.connections[&id].stream.connected && dial.waits_for(index);
+                State::Trying(id) if self.connections[&id].stream.connected => {
+                    match dial.waits_for(index, lifeline) {
+                        Wait::No => {}
+                        Wait::Long => long_silent.push(index),
+                        Wait::ForEver => waiting = true,
+                    }
                 }
                 _ => {}
             }
@@ -387,27 +421,37 @@ impl Links {
         if !waiting {
             let timeout = self.options.peer_timeout;
             let patience = match dial.purpose {
+                _ if !long_silent.is_empty() => timeout * SILENT_TIMEOUTS,
                 // A peer that we cannot dial may learn of a reset only from its next keepalive.
-                Purpose::Again { known: false, closed: false } => EXIT_GRACE + QUICK_KEEPALIVE,
+                _ if one_way_reset && lifeline == Lifeline::Broken => EXIT_GRACE + QUICK_KEEPALIVE,
                 _ if dial.seems_exited() => EXIT_GRACE,
                 _ => timeout / 16 * 15,
             };
             let end = dial.since + patience;
             if self.now >= end || !(hopeful || matches!(dial.purpose, Purpose::Again { .. })) {
-                return Err(dial.error(timeout));
+                return Err(dial.error(timeout, &long_silent));
             }
             wake.push(end);
         }
         Ok(wake.into_iter().min())
     }
 
+    fn lifeline(&self, goal: Goal) -> Lifeline {
+        match goal {
+            Goal::Link(id) => self.links[&id].lifeline,
+            Goal::Lookup(_) => Lifeline::Absent,
+        }
+    }
+
     pub(crate) fn attempt_failed(&mut self, id: SocketId, goal: Goal, failure: Failure) {
         let connected = self.remove_connection(id).is_some_and(|stream| stream.connected);
+        let lifeline = self.lifeline(goal);
         let Some(dial) = self.dials.get_mut(&goal) else { return };
         let index = dial.targets.iter().position(|target| target.state == State::Trying(id));
         let index = index.expect("every attempt has a target");
         let waited = self.now.saturating_duration_since(dial.targets[index].started);
-        if connected && failure == Failure::HungUp && waited > ABSENCE && dial.waits_for(index) {
+        let was_awaited = connected && dial.waits_for(index, lifeline) != Wait::No;
+        if was_awaited && failure == Failure::HungUp && waited > ABSENCE {
             // Its host kept the connection all that time, so none of it was silence.
             dial.since = (dial.since + waited).min(self.now);
         }

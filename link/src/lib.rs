@@ -5,6 +5,7 @@
 //!
 //! `dial` and `accept` are the two ends of the handshake, whose bytes are in `wire` and whose
 //! cryptography is in `proof`. `link` is what outlives a socket: order, replay and closing.
+//! `lifeline` watches a client that cannot be dialled.
 //! `stream`, `socket`, `host` and `fork` face the kernel.
 
 mod accept;
@@ -16,6 +17,7 @@ mod fork;
 pub mod fuzz;
 mod handshake;
 mod host;
+mod lifeline;
 mod link;
 mod links;
 mod name;

@@ -16,6 +16,7 @@ use weft_core::{Blob, Error, ErrorKind, Reach, Route};
 use crate::{
     Address, DialId, EndpointId, Event, LinkId, Links,
     dial::{Dial, Goal, Purpose, exited, vanished},
+    lifeline::Lifeline,
     links::{Role, SocketId, Timer},
     proof::random,
     socket::{Place, Socket, silence_limit},
@@ -49,6 +50,7 @@ pub(crate) struct Link {
     /// Dials by name that wait for the link to come up.
     pub named: Vec<DialId>,
     pub received: u64,
+    pub lifeline: Lifeline,
     /// `way` is known to lead to the peer.
     way_known: bool,
     carrier: Option<SocketId>,
@@ -126,6 +128,7 @@ impl Links {
             way,
             named: Vec::new(),
             received: 0,
+            lifeline: Lifeline::Absent,
             way_known: false,
             carrier: None,
             closing: false,
@@ -178,7 +181,8 @@ impl Links {
         if dialled.is_some() {
             (link.way, link.way_known) = (dialled, true);
         }
-        if theirs.one_way && socket.tcp {
+        let one_way = theirs.one_way && socket.tcp;
+        if one_way {
             socket.quicken_keepalive();
         }
         link.generation = theirs.generation;
@@ -202,6 +206,9 @@ impl Links {
         (link.outbox.written, link.outbox.written_bytes) = (0, 0);
         if let Some(old) = link.carrier.replace(connection) {
             self.remove_connection(old);
+        }
+        if one_way {
+            self.offer_lifeline(id);
         }
         if !consistent {
             self.malformed(id);
@@ -343,8 +350,9 @@ impl Links {
     pub(crate) fn end_link(&mut self, id: LinkId, error: Error) {
         self.end_dial(Goal::Link(id), None);
         let Some(link) = self.links.remove(&id) else { return };
-        if let Some(carrier) = link.carrier {
-            self.remove_connection(carrier);
+        self.timers.cancel(Timer::Lifeline(id));
+        for connection in link.carrier.into_iter().chain(link.lifeline.socket()) {
+            self.remove_connection(connection);
         }
         let named =
             link.named.iter().map(|&dial| Event::Named { dial, result: Err(error.clone()) });

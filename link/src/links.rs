@@ -51,6 +51,7 @@ pub(crate) enum Role {
     /// Dialled, and not yet proved.
     Attempt(Attempt),
     Carrier(LinkId),
+    Lifeline(LinkId),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,6 +65,8 @@ pub(crate) enum Timer {
     Flush(SocketId),
     /// What was written should have been acknowledged by the other host.
     Silence(SocketId),
+    /// A lifeline that has ended is to be replaced.
+    Lifeline(LinkId),
 }
 
 /// The control connections of one endpoint. No call waits for a peer.
@@ -230,6 +233,7 @@ impl Links {
                 Timer::Listen(id) => self.resume_listener(id),
                 Timer::Flush(id) => self.flush(id),
                 Timer::Silence(id) => self.check_silence(id),
+                Timer::Lifeline(link) => self.offer_lifeline(link),
             }
         }
         events.append(&mut self.events);
@@ -357,7 +361,7 @@ impl Links {
                     }
                     return;
                 }
-                (Err(Malformed), _) => self.junk(id, role),
+                (Ok(Some(_)), Role::Lifeline(_)) | (Err(Malformed), _) => self.junk(id, role),
             }
         }
     }
@@ -367,6 +371,7 @@ impl Links {
             Role::Caller(_) => drop(self.remove_connection(id)),
             Role::Attempt(attempt) => self.attempt_failed(id, attempt.goal, Failure::NotWeft),
             Role::Carrier(link) => self.malformed(link),
+            Role::Lifeline(link) => self.lifeline_ended(link, End::Closed),
         }
     }
 
@@ -374,6 +379,7 @@ impl Links {
         match self.connections.get(&id).map(|connection| connection.role) {
             Some(Role::Attempt(attempt)) => self.attempt_failed(id, attempt.goal, end.into()),
             Some(Role::Carrier(link)) => self.carrier_ended(link, end),
+            Some(Role::Lifeline(link)) => self.lifeline_ended(link, end),
             _ => drop(self.remove_connection(id)),
         }
     }

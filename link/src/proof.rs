@@ -69,6 +69,11 @@ impl Key {
     }
 }
 
+/// Shows that its holder is an end of the link with `generation`, which only ever travels sealed.
+pub(crate) fn ticket(generation: u64) -> blake3::Hash {
+    blake3::derive_key("weft link 1 lifeline", &generation.to_le_bytes()).into()
+}
+
 pub(crate) fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     let filled = retry_on_intr(|| rand::getrandom(&mut bytes[..], rand::GetRandomFlags::empty()));

@@ -8,6 +8,8 @@
 //! By name, a first round under the auth key seals nothing one way and the listener's address the
 //! other. The acceptor may answer any step with `Refuse`. `Hello` and `Refuse` keep their layout in
 //! every version, so that versions can refuse each other.
+//!
+//! A connection that starts with `Lifeline` carries nothing else, either way.
 
 use weft_core::Reach;
 
@@ -30,6 +32,7 @@ const SEALED: u8 = 0xf4;
 const MESSAGE: u8 = 0xf5;
 const ACK: u8 = 0xf6;
 const CLOSE: u8 = 0xf7;
+const LIFELINE: u8 = 0xf8;
 
 pub(crate) type Nonce = [u8; 16];
 
@@ -52,6 +55,10 @@ pub(crate) enum Frame<'a> {
     Ack(u64),
     /// With the reason.
     Close(&'a [u8]),
+    Lifeline {
+        from: EndpointId,
+        ticket: [u8; 32],
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,7 +87,7 @@ pub(crate) struct Greeting {
     pub address: Address,
     pub standing: Standing,
     pub reach: Reach,
-    /// The sender knows no way to dial the receiver, which must therefore notice resets itself.
+    /// The sender knows no way to dial the receiver, which must notice resets and keep a lifeline.
     pub one_way: bool,
     /// Tells this link from earlier and later ones between the same two endpoints.
     pub generation: u64,
@@ -121,6 +128,7 @@ impl<'a> Frame<'a> {
             Self::Message { descriptors, bytes } => frame(MESSAGE, descriptors, &[bytes]),
             Self::Ack(received) => frame(ACK, 0, &[&received.to_le_bytes()]),
             Self::Close(reason) => frame(CLOSE, 0, &[reason]),
+            Self::Lifeline { from, ticket } => frame(LIFELINE, 0, &[&from.0, &ticket]),
         }
     }
 
@@ -132,7 +140,7 @@ impl<'a> Frame<'a> {
         };
         let len = usize::from(u16::from_le_bytes([low, high]));
         let (max_len, max_descriptors) = match kind {
-            HELLO | CHALLENGE | REFUSE | SEALED => (MAX_SMALL, 0),
+            HELLO | CHALLENGE | REFUSE | SEALED | LIFELINE => (MAX_SMALL, 0),
             ACK | CLOSE if trusted => (MAX_SMALL, 0),
             MESSAGE if trusted => (MAX_MESSAGE, MAX_DESCRIPTORS),
             _ => return Err(Malformed),
@@ -156,6 +164,7 @@ impl<'a> Frame<'a> {
                 Self::Refuse(why, u16::from_le_bytes(body.take()?))
             }
             ACK => Self::Ack(u64::from_le_bytes(body.take()?)),
+            LIFELINE => Self::Lifeline { from: EndpointId(body.take()?), ticket: body.take()? },
             SEALED => return Ok(Some(Self::Sealed(bytes))),
             MESSAGE => return Ok(Some(Self::Message { descriptors, bytes })),
             CLOSE => return Ok(Some(Self::Close(bytes))),

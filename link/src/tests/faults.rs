@@ -41,33 +41,17 @@ fn resets_lose_and_double_nothing() {
     survive_resets(&mut a, &mut b);
 }
 
-fn came_by_name() -> (End, End) {
-    let (mut client, mut server) = (End::far(no_network()), End::far(no_network()));
-    client.dial_name(&server.listen("127.0.0.1:0"));
-    run([&mut client, &mut server], |[client, _]| client.story == "UN");
-    (client, server)
-}
-
 #[test]
 fn resets_are_survived_when_only_the_client_can_dial() {
-    let (mut client, mut server) = came_by_name();
+    let (mut client, mut server) = came_by_name("127.0.0.1:0");
     survive_resets(&mut client, &mut server);
 }
 
 #[test]
-fn a_client_that_cannot_be_dialled_watches_for_resets_and_has_exited_if_it_stays_away() {
-    let (client, mut server) = came_by_name();
-    let socket = &client.links.connections.values().next().unwrap().stream.socket;
-    assert_eq!(rustix::net::sockopt::tcp_keepidle(socket), Ok(Duration::from_secs(1)));
-    assert_eq!(client.reset(), 1);
-    run([&mut server], |[server]| server.story == "UDG" && server.is_empty());
-    assert_says(&server.down[0], ErrorKind::PeerLost, "exited");
-}
-
-#[test]
 fn a_new_endpoint_at_the_same_port_means_that_the_old_one_exited() {
-    let (mut client, server) = came_by_name();
-    let name = Name::from(client.links.connections.values().map(peer_of).next().unwrap());
+    // No other test uses this IP address, so none takes the port while it is free.
+    let (mut client, server) = came_by_name("127.0.0.4:0");
+    let name = Name::from(server.carrier().local_address().unwrap());
     server.reset();
     drop(server);
     let mut successor = End::far(no_network());
@@ -77,10 +61,6 @@ fn a_new_endpoint_at_the_same_port_means_that_the_old_one_exited() {
     client.dial_name(&name);
     run([&mut client, &mut successor], |[client, _]| client.story == "UNDGUN");
     assert_eq!(client.up[1].1, successor.address());
-}
-
-fn peer_of(connection: &crate::links::Connection) -> SocketAddr {
-    rustix::net::getpeername(&connection.stream.socket).unwrap().unwrap().try_into().unwrap()
 }
 
 #[test]
@@ -192,15 +172,30 @@ fn whatever_is_at_the_first_address_the_second_is_tried() {
 
 #[test]
 fn when_no_address_works_the_error_says_what_each_did() {
-    let ((b, first), mut a) = (misadvertised(), End::far(impatient()));
-    let listener = TcpListener::bind(first).unwrap();
+    let (listener, mut a) = (TcpListener::bind("127.0.0.5:0").unwrap(), End::far(impatient()));
     if !black_hole(&listener) {
         return;
     }
-    let address = b.address();
-    drop(b);
-    a.dial(address);
+    // No test listens at the second IP address.
+    let (first, second) = (listener.local_addr().unwrap(), Ipv4Addr::new(127, 0, 0, 6).into());
+    a.dial(Address::new(HostId(random()), random(), first.port(), &[first.ip(), second]));
     run([&mut a], |[a]| a.story == "DG" && a.is_empty());
     assert_says(&a.down[0], ErrorKind::Unreachable, &format!("{first}: no answer"));
     assert_says(&a.down[0], ErrorKind::Unreachable, "nothing listens");
+}
+
+#[test]
+fn a_silent_listener_at_a_dead_peers_address_is_given_up_after_ten_time_outs() {
+    let peer_timeout = Duration::from_millis(200);
+    let mut a = End::far(Options { peer_timeout, ..options() });
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (port, start) = (silent.local_addr().unwrap().port(), now());
+    a.dial(Address::new(HostId(random()), random(), port, &[LOOPBACK]));
+    run([&mut a], |[a]| a.story == "DG" && a.is_empty());
+    assert_eq!((now() - start).div_duration_f32(peer_timeout).round(), 10.0);
+    assert_says(
+        &a.down[0],
+        ErrorKind::Unreachable,
+        "said nothing for 10 times FABRIC_PEER_TIMEOUT",
+    );
 }

@@ -3,10 +3,12 @@
 mod faults;
 mod meeting;
 mod names;
+mod one_way;
 mod processes;
 mod strangers;
 
 use std::{
+    cell::Cell,
     collections::HashSet,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     os::fd::{AsFd, AsRawFd},
@@ -15,14 +17,26 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use weft_core::{Blob, Error, Result, Route};
 
 use crate::{
     Address, Event, LinkId, Links, Name, Options, host::HostId, links::Role, proof::random,
+    socket::Socket,
 };
 
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 const WATCHDOG: Duration = Duration::from_secs(90);
+
+/// The time that the endpoints are told. It skips most of any stall of this thread, which would
+/// otherwise count against peers that had no chance to answer.
+fn now() -> Instant {
+    thread_local!(static TOLD_AND_REAL: Cell<[Instant; 2]> = Cell::new([Instant::now(); 2]));
+    let ([told, before], real) = (TOLD_AND_REAL.get(), Instant::now());
+    let told = told + (real - before).min(Duration::from_millis(20));
+    TOLD_AND_REAL.set([told, real]);
+    told
+}
 
 fn options() -> Options {
     Options { bind: Some(LOOPBACK), ..Options::default() }
@@ -76,11 +90,11 @@ impl End {
     }
 
     fn dial(&mut self, address: Address) -> LinkId {
-        self.links.dial(&address, Instant::now())
+        self.links.dial(&address, now())
     }
 
     fn dial_name(&mut self, name: &Name) {
-        self.links.dial_name(name, Instant::now());
+        self.links.dial_name(name, now());
     }
 
     fn listen(&mut self, name: &str) -> Name {
@@ -97,7 +111,7 @@ impl End {
 
     /// Polls only if the descriptor or the deadline asks for it, so that a lost wake-up hangs a test.
     fn poll(&mut self) -> bool {
-        let now = Instant::now();
+        let now = now();
         if !self.is_readable() && self.links.deadline().is_none_or(|deadline| deadline > now) {
             return false;
         }
@@ -140,9 +154,13 @@ impl End {
     }
 
     fn is_readable(&self) -> bool {
-        let fd = self.links.wait_fd().as_raw_fd();
-        // SAFETY: one valid entry is passed.
-        unsafe { libc::poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, 0) == 1 }
+        shows(self.links.wait_fd(), PollFlags::IN)
+    }
+
+    /// The socket that carries its only link.
+    fn carrier(&self) -> &Socket {
+        let mut connections = self.links.connections.values();
+        &connections.find(|c| matches!(c.role, Role::Carrier(_))).unwrap().stream.socket
     }
 
     fn is_empty(&self) -> bool {
@@ -159,6 +177,11 @@ impl End {
     }
 }
 
+fn shows(fd: impl AsFd, flags: PollFlags) -> bool {
+    let mut fds = [PollFd::new(&fd, flags)];
+    poll(&mut fds, Some(&Timespec::default())).is_ok() && fds[0].revents().contains(flags)
+}
+
 /// Polls `ends` until `done`.
 fn run<const N: usize>(mut ends: [&mut End; N], mut done: impl FnMut(&[&mut End; N]) -> bool) {
     let start = Instant::now();
@@ -172,8 +195,8 @@ fn run<const N: usize>(mut ends: [&mut End; N], mut done: impl FnMut(&[&mut End;
 }
 
 fn run_for<const N: usize>(ends: [&mut End; N], time: Duration) {
-    let start = Instant::now();
-    run(ends, |_| start.elapsed() > time);
+    let start = now();
+    run(ends, |_| now() - start > time);
 }
 
 fn connect(a: &mut End, b: &mut End) {
@@ -190,6 +213,19 @@ fn converse(a: &mut End, b: &mut End) {
     run([a, b], |[a, b]| a.messages.len() > before_a && b.messages.len() > before_b);
     assert_eq!(a.messages[before_a].bytes, b"pong");
     assert_eq!(b.messages[before_b].bytes, b"ping");
+}
+
+/// A client that came to `name` and cannot be dialled, and its server.
+fn came_by_name(name: &str) -> (End, End) {
+    let (mut client, mut server) = (End::far(no_network()), End::far(no_network()));
+    client.dial_name(&server.listen(name));
+    run([&mut client, &mut server], |[client, server]| client.story == "UN" && watches(server));
+    (client, server)
+}
+
+/// Whether `server` has a client's lifeline.
+fn watches(server: &End) -> bool {
+    server.links.connections.values().any(|c| matches!(c.role, Role::Lifeline(_)))
 }
 
 /// A pair over a Unix socket and a pair over TCP.

@@ -125,6 +125,16 @@ fn a_port_that_says_nothing_times_out() {
 }
 
 #[test]
+fn a_path_that_says_nothing_times_out() {
+    let scratch = Scratch::new();
+    let _silent = UnixListener::bind(scratch.path()).unwrap();
+    let mut end = End::near(Options { peer_timeout: Duration::from_millis(50), ..options() });
+    end.dial_name(&Name::Path(scratch.path().into()));
+    run([&mut end], |[end]| end.story == "N" && end.is_empty());
+    assert_says(end.named[0].as_ref().unwrap_err(), ErrorKind::Unreachable, "said nothing");
+}
+
+#[test]
 fn listening_beyond_loopback_needs_a_key_or_the_opt_out() {
     let anywhere = "0.0.0.0:0".parse().unwrap();
     for key in [None, Some("")] {

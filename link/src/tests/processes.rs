@@ -60,6 +60,11 @@ impl Child {
         process::kill_process(self.0, signal).unwrap();
     }
 
+    fn stop(&self) {
+        self.signal(Signal::STOP);
+        process::waitpid(Some(self.0), WaitOptions::UNTRACED).unwrap();
+    }
+
     fn succeeds(self) -> bool {
         let pid = std::mem::ManuallyDrop::new(self).0;
         let (_, status) = process::waitpid(Some(pid), WaitOptions::empty()).unwrap().unwrap();
@@ -99,8 +104,7 @@ fn a_stopped_process_is_alive_and_a_killed_one_is_not() {
         for (open, reach) in [End::near, End::far].into_iter().zip([Reach::Host, Reach::Network]) {
             let (child, address) = Child::serving(|| open(impatient()), echo);
             let mut end = open(impatient());
-            child.signal(Signal::STOP);
-            process::waitpid(Some(child.0), WaitOptions::UNTRACED).unwrap();
+            child.stop();
             let link = end.dial(address);
             end.send(link, b"wake up");
             run_for([&mut end], Duration::from_secs(3));
@@ -114,6 +118,30 @@ fn a_stopped_process_is_alive_and_a_killed_one_is_not() {
             run([&mut end], |[end]| end.story == "UMDG" && end.is_empty());
             assert_says(&end.down[0], ErrorKind::PeerLost, "exited");
         }
+    });
+}
+
+#[test]
+fn a_client_that_cannot_be_dialled_and_is_killed_with_bytes_unread_is_lost_within_a_second() {
+    alone(|| {
+        let mut server = End::far(no_network());
+        let name = server.listen("127.0.0.1:0");
+        let visit = |client: &mut End| {
+            client.dial_name(&name);
+            echo(client);
+        };
+        let (child, _) = Child::serving(|| End::far(no_network()), visit);
+        run([&mut server], |[server]| watches(server));
+        child.stop();
+        server.send(server.link(), b"never read");
+        run([], |_| server.carrier().silence().is_none());
+        drop(child);
+        // Its kernel has reset the connection, as a firewall would.
+        run([], |_| shows(server.carrier(), PollFlags::ERR));
+        let start = now();
+        run([&mut server], |[server]| server.story == "UDG" && server.is_empty());
+        assert!(now() - start < Duration::from_secs(1));
+        assert_says(&server.down[0], ErrorKind::PeerLost, "exited");
     });
 }
 
@@ -158,7 +186,7 @@ fn a_forked_child_that_uses_and_drops_its_copy_harms_nothing() {
                 let mut a = copy.take().unwrap();
                 assert_ne!(fork_generation(), generation);
                 a.links.close(a.link(), "from the child");
-                a.links.poll(Instant::now(), &mut Vec::new());
+                a.links.poll(now(), &mut Vec::new());
                 drop(a);
                 connect(&mut End::near(options()), &mut End::near(options()));
             });
@@ -245,8 +273,8 @@ fn descriptors_that_do_not_fit_take_the_link_down_with_the_reason_at_both_ends()
 fn a_burst_of_a_thousand_diallers_all_get_in() {
     alone(|| {
         limit_descriptors(None);
-        if process::getrlimit(Resource::Nofile).current.is_some_and(|limit| limit < 6000) {
-            return eprintln!("skipped: needs `ulimit -Hn` of 6000");
+        if process::getrlimit(Resource::Nofile).current.is_some_and(|limit| limit < 8000) {
+            return eprintln!("skipped: needs `ulimit -Hn` of 8000");
         }
         for open in [End::near, End::far] {
             let mut server = open(options());

@@ -9,7 +9,7 @@ use weft_core::ErrorKind;
 
 use super::*;
 use crate::{
-    fuzz,
+    EndpointId, fuzz,
     wire::{Frame, Hello, Refusal},
 };
 
@@ -105,6 +105,7 @@ fn junk_costs_its_sender_the_connection_and_nothing_else() {
         vec![0; 4096],
         vec![0xf1, 0, 0xff, 0xff],
         message.clone(),
+        Frame::Lifeline { from: client.address().endpoint(), ticket: [0; 32] }.encode(),
         [hello(&server), message].concat(),
         [hello(&server), hello(&server)].concat(),
         [hello(&server), Frame::Sealed(&[0; 122]).encode()].concat(),
@@ -146,7 +147,7 @@ fn mutant(rng: &mut fastrand::Rng) -> Vec<u8> {
     let mut bytes = Vec::new();
     for _ in 0..rng.usize(1..4) {
         let body: Vec<u8> = (0..rng.usize(..130)).map(|_| rng.u8(..)).collect();
-        bytes.extend(match rng.u8(..9) {
+        bytes.extend(match rng.u8(..10) {
             0 => Frame::Hello(Hello { version: 1, wanted: None, nonce: [1; 16] }).encode(),
             1 => Frame::Challenge([2; 16]).encode(),
             2 => Frame::Refuse(Refusal::Busy, 1).encode(),
@@ -155,6 +156,7 @@ fn mutant(rng: &mut fastrand::Rng) -> Vec<u8> {
             5 => Frame::Ack(rng.u64(..3)).encode(),
             6 => Frame::Close(&body).encode(),
             7 => b"[fe80::1%eth0]:7000".to_vec(),
+            8 => Frame::Lifeline { from: EndpointId([3; 16]), ticket: [4; 32] }.encode(),
             _ => vec![1; 27],
         });
     }
