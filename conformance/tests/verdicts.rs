@@ -1,7 +1,11 @@
 //! The suites fail a provider that lies, crashes or hangs.
 
-use std::{sync::Arc, time::Duration};
+use std::{fs, io, sync::Arc, time::Duration};
 
+use rustix::{
+    io::dup,
+    stdio::{dup2_stderr, dup2_stdout},
+};
 use weft::Config;
 use weft_conformance::{
     Options, Summary,
@@ -52,18 +56,32 @@ fn config() -> Config {
     liars.into_iter().fold(Config::new(), Config::register)
 }
 
+/// Runs the suites with their lines kept from our own output, where a `FAIL` or a backtrace would mislead.
+fn run_quietly(config: &Config, options: &Options) -> Result<(Summary, String)> {
+    let printed = tempfile::NamedTempFile::new().unwrap();
+    let [out, err] = [dup(io::stdout()), dup(io::stderr())].map(Result::unwrap);
+    dup2_stdout(&printed).and(dup2_stderr(&printed)).unwrap();
+    let summary = weft_conformance::run(config, options);
+    dup2_stdout(out).and(dup2_stderr(err)).unwrap();
+    Ok((summary?, fs::read_to_string(printed.path()).unwrap()))
+}
+
 fn main() -> Result<()> {
     weft_conformance::become_child(|| Ok(config()));
     let filters = ["packets::a_stream".into(), "lanes::messages_fill".into()];
-    for (name, passed, seconds) in
-        [("behaves", 1, 60), ("doubles", 0, 60), ("crashes", 0, 60), ("hangs", 0, 1)]
-    {
-        println!("expecting {} failed:", 1 - passed);
+    for (name, passed, seconds, words) in [
+        ("behaves", 1, 60, "the provider lacks LANES"),
+        ("doubles", 0, 60, "came in place of"),
+        ("crashes", 0, 60, "ended with exit status: 0"),
+        ("hangs", 0, 1, "no verdict within 1s"),
+    ] {
         let filters = filters[..1 + passed].to_vec();
         let options =
             Options { filters, watchdog: Duration::from_secs(seconds), ..Options::default() };
-        let summary = weft_conformance::run(&config().set("provider", name)?, &options)?;
-        assert_eq!(summary, Summary { passed, failed: 1 - passed, skipped: passed });
+        let (summary, lines) = run_quietly(&config().set("provider", name)?, &options)?;
+        assert_eq!(summary, Summary { passed, failed: 1 - passed, skipped: passed }, "{lines}");
+        assert!(lines.contains(words) && lines.contains("FAIL ") == (passed == 0), "{lines}");
+        println!("test the verdict on a provider that {name} ... ok");
     }
     Ok(())
 }

@@ -31,7 +31,6 @@ struct Workload {
     len: usize,
     eager: usize,
     key: RemoteKey,
-
     rounds: u64,
 }
 
