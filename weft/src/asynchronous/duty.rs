@@ -252,6 +252,7 @@ impl Handle {
             wait.begin(inside);
             if inside.tasks.rota.finished >= BUDGET {
                 inside.tasks.rota.finished = 0;
+                inside.tasks.seats.note_yield(cx.waker());
                 return None;
             }
             inside.dispatch();

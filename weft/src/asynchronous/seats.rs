@@ -45,6 +45,8 @@ pub(super) struct Seats {
     /// Every seat that has a waker, and some that had one.
     recent: Vec<Seat>,
     asleep: usize,
+    /// The last task that yielded with no seat to wake it by.
+    yielded: Option<Waker>,
     woken: Woken,
 }
 
@@ -95,6 +97,21 @@ impl Seats {
                 self.push(waker);
                 return Some(seat);
             }
+        }
+    }
+
+    /// Keeps the waker of a task that yields. Tokio puts that wake-up off until it has its thread back,
+    /// which is never if another executor blocks the thread for this very task.
+    pub fn note_yield(&mut self, waker: &Waker) {
+        if !self.yielded.as_ref().is_some_and(|last| last.will_wake(waker)) {
+            self.wake_yielded();
+            self.yielded = Some(waker.clone());
+        }
+    }
+
+    pub fn wake_yielded(&mut self) {
+        if let Some(waker) = self.yielded.take() {
+            self.push(waker);
         }
     }
 

@@ -88,6 +88,7 @@ impl Tasks {
         if self.active {
             self.dispatch(engine);
             self.rota.note_visit(self.seats.has_woken());
+            self.seats.wake_yielded();
         }
         self.seats.has_woken()
     }

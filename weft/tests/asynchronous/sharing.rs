@@ -120,7 +120,7 @@ fn on_tokio_the_runtime_itself_wakes_a_sleeping_future() {
                 let (left, peer) = (pair.left.clone(), pair.to_right);
                 let sender = std::thread::spawn(move || {
                     std::thread::sleep(Duration::from_millis(20));
-                    left.try_send(peer, 1, &[])
+                    futures_executor::block_on(left.send(peer, 1, Memory::Empty)).map(drop)
                 });
                 let mut receive = Box::pin(pair.right.recv_bytes(1));
                 std::future::poll_fn(|cx| {
@@ -129,7 +129,7 @@ fn on_tokio_the_runtime_itself_wakes_a_sleeping_future() {
                     receive.as_mut().poll(&mut Context::from_waker(&Arc::new(noting).into()))
                 })
                 .await?;
-                assert!(sender.join().unwrap()?);
+                sender.join().unwrap()?;
                 in_a_row = if here.load(Relaxed) { in_a_row + 1 } else { 0 };
             }
             Ok(())
@@ -149,6 +149,23 @@ fn a_handle_outlives_its_runtime_and_works_while_that_is_not_running() {
         let second = runtime();
         second.block_on(exchange())?;
         futures_executor::block_on(exchange())
+    });
+}
+
+#[test]
+fn another_executor_may_block_a_thread_of_tokio() {
+    watched(|| {
+        runtime().block_on(async {
+            let handle = Handle::new(fabric("shm")?.endpoint()?);
+            // Enough for some to yield, to a runtime that never gets its thread back.
+            futures_executor::block_on(async {
+                for number in 0..300 {
+                    handle.send(handle.id(), number, Memory::Empty).await?;
+                    assert_eq!(handle.recv_bytes(Selector::ANY).await?.0.tag, number);
+                }
+                Ok(())
+            })
+        })
     });
 }
 
