@@ -3,12 +3,12 @@
 use std::{io::ErrorKind, pin::pin, task::Poll};
 
 use futures_util::{
-    AsyncReadExt, AsyncWriteExt,
+    AsyncReadExt, AsyncWriteExt, StreamExt,
     future::{join, try_join, try_join_all},
 };
 use weft::{
-    Memory, Space, Tag,
-    asynchronous::{ByteStream, Listener},
+    Memory, PeerEvent, Selector, Space, Tag,
+    asynchronous::{ByteStream, Handle, Listener},
 };
 
 use crate::support::*;
@@ -153,5 +153,78 @@ fn bytes_beyond_the_credit_and_junk_cost_only_their_own_stream() {
         near.close().await?;
         assert_eq!(read_all(&mut far).await?, b"unharmed");
         Ok(())
+    });
+}
+
+#[test]
+fn streams_that_nobody_accepts_stop_at_the_backlog() {
+    watched(|| {
+        runtime().block_on(async {
+            let pair = Pair::new("shm").await?;
+            let listener = Listener::bind(&pair.right, 1)?;
+            let connect = || ByteStream::connect(&pair.left, pair.to_right, 1);
+            let _waiting = try_join_all((0..4096).map(|_| connect())).await?;
+            assert!(connect().await.unwrap_err().to_string().contains("too many"));
+            listener.accept().await;
+            Ok(connect().await.map(drop)?)
+        })
+    });
+}
+
+const OPEN: u64 = 1;
+const CREDIT: u64 = 4;
+
+/// A stream's control message, as a plain endpoint has to spell it.
+fn control(kind: u64, id: u64, argument: u64) -> Tag {
+    Tag::new(kind << 56 | id).with_data(argument).in_space(Space(2))
+}
+
+/// A server, and a plain endpoint that soon has no room for what that sends.
+fn server_and_deaf_client() -> Result<(Handle, weft::Endpoint, weft::PeerId)> {
+    let server = Handle::new(fabric("shm")?.endpoint()?);
+    let mut client = fabric("shm budget=64k")?.endpoint()?;
+    let peer = client.connect(&server.address())?;
+    Ok((server, client, peer))
+}
+
+#[test]
+fn a_peer_that_asks_for_streams_and_takes_no_answers_is_dropped() {
+    watched(|| {
+        let (server, mut client, peer) = server_and_deaf_client()?;
+        let mut asked = 0;
+        while client.send(peer, control(OPEN, 2 * asked + 1, 1), &[]).is_ok() {
+            asked += 1;
+            assert!(asked < 100_000, "the answers pile up: {:?}", server.stats());
+        }
+        assert!(asked > 65_536);
+        let left = futures_executor::block_on(server.events().skip(1).next());
+        assert!(matches!(left, Some(PeerEvent::Left(..))));
+        assert_eq!(server.stats().get("operations"), 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn credit_from_a_peer_that_takes_nothing_does_not_fill_the_writer() {
+    watched(|| {
+        let (server, mut client, peer) = server_and_deaf_client()?;
+        let listener = Listener::bind(&server, 1)?;
+        client.send(peer, control(OPEN, 3, 1), &[])?;
+        client.recv(Selector::ANY.in_space(Space(2)), &mut [])?;
+        futures_executor::block_on(async {
+            let (mut stream, piece, mut written) = (listener.accept().await, [0; 1 << 16], 0);
+            let error = loop {
+                client.send(peer, control(CREDIT, 3, 1 << 17), &[])?;
+                match stream.write(&piece).await {
+                    Ok(len) => written += len,
+                    Err(error) => break error,
+                }
+                assert!(written < 9 << 20, "the writes pile up");
+            };
+            assert_eq!(error.kind(), ErrorKind::InvalidData);
+            server.disconnect(stream.peer());
+            drop(client);
+            Ok(())
+        })
     });
 }

@@ -5,6 +5,7 @@ use std::{collections::VecDeque, mem::MaybeUninit};
 use weft_core::{Error, ErrorKind, Memory, Result};
 use weft_protocol::{Engine, OpId, PeerId, Selector, Space, Tag, Ticket};
 
+use super::unsent::Unsent;
 use crate::asynchronous::{
     operation::outcome,
     seats::{Seat, Seats},
@@ -12,7 +13,7 @@ use crate::asynchronous::{
 
 pub(super) const SPACE: Space = Space(2);
 /// A message costs this much credit beyond its bytes, which bounds the memory of tiny writes.
-const OVERHEAD: usize = 128;
+pub(super) const OVERHEAD: usize = 128;
 /// The credit of a new stream, and what that grows to while the stream is being read.
 const FIRST_WINDOW: usize = 96 << 10;
 const LAST_WINDOW: usize = 384 << 10;
@@ -53,8 +54,13 @@ impl Kind {
 }
 
 /// Sends a control message. If that fails the peer has left, which ends the stream anyway.
-pub(super) fn tell(engine: &mut Engine, (peer, id): (PeerId, u64), kind: Kind, argument: u64) {
-    engine.post_send(peer, kind.tag(id).with_data(argument), Memory::Empty, Ticket::IGNORED);
+pub(super) fn tell(
+    engine: &mut Engine,
+    (peer, id): (PeerId, u64),
+    kind: Kind,
+    argument: u64,
+) -> OpId {
+    engine.post_send(peer, kind.tag(id).with_data(argument), Memory::Empty, Ticket::IGNORED)
 }
 
 /// What is left of a message that did not fit its read.
@@ -100,6 +106,7 @@ pub(super) struct Flow {
 
     pub writer: Seat,
     credit: usize,
+    unsent: Unsent,
     shut: bool,
     /// The other end has been dropped.
     unheard: bool,
@@ -120,6 +127,7 @@ impl Flow {
             owed: 0,
             writer: Seat::NOBODY,
             credit: FIRST_WINDOW,
+            unsent: Unsent::default(),
             shut: false,
             unheard: false,
         }
@@ -154,11 +162,22 @@ impl Flow {
         let left = self.allowance.checked_sub(bytes.saturating_add(messages * OVERHEAD));
         self.allowance = left.unwrap_or(0);
         if left.is_none() {
-            let why = format!("{} sent more on a byte stream than its credit", self.name.0);
-            self.error.get_or_insert(Error::new(ErrorKind::Protocol, why));
-            self.broken = true;
+            self.blame("sent more on a byte stream than its credit");
         }
         !self.broken
+    }
+
+    #[cold]
+    fn blame(&mut self, fault: &str) {
+        let why = format!("{} {fault}", self.name.0);
+        self.error.get_or_insert(Error::new(ErrorKind::Protocol, why));
+        self.broken = true;
+    }
+
+    fn note_queued(&mut self, engine: &Engine, send: OpId, len: usize) {
+        if !self.unsent.add(engine, send, len) {
+            self.blame("goes on with a byte stream, and takes nothing that is sent on it");
+        }
     }
 
     pub fn queue(&mut self, engine: &mut Engine, op: OpId) {
@@ -186,7 +205,8 @@ impl Flow {
             let grant = std::mem::take(&mut self.owed) + growth;
             self.window += growth;
             self.allowance += grant;
-            tell(engine, self.name, Kind::Credit, grant as u64);
+            let send = tell(engine, self.name, Kind::Credit, grant as u64);
+            self.note_queued(engine, send, 0);
         }
     }
 
@@ -242,7 +262,9 @@ impl Flow {
             let mut len = left.len().min(PIECE);
             if !engine.send_at_once(peer, tag, &left[..len]) {
                 len = left.len().min(QUEUED_PIECE).min(self.credit - OVERHEAD);
-                engine.post_send(peer, tag, left[..len].to_vec().into(), Ticket::IGNORED);
+                let send =
+                    engine.post_send(peer, tag, left[..len].to_vec().into(), Ticket::IGNORED);
+                self.note_queued(engine, send, len);
             }
             self.credit -= len + OVERHEAD;
             left = &left[len..];

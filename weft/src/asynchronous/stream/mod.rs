@@ -1,8 +1,10 @@
 //! Byte streams, as a replacement for TCP sockets. `table` opens them and `flow` moves their bytes.
+//! `unsent` bounds what either queues for a peer.
 
 mod flow;
 mod io;
 mod table;
+mod unsent;
 
 use std::fmt;
 

@@ -4,13 +4,19 @@
 //! the stream; the two ends' ids differ in their lowest bit. Messages are taken out of the endpoint's
 //! budget as they come, so a stream that is not read holds up nothing but its own writer.
 
-use std::collections::{BTreeMap, HashMap, VecDeque, hash_map::Entry};
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque, hash_map::Entry},
+    time::Duration,
+};
 
 use slab::Slab;
 use weft_core::{Error, ErrorKind, Memory, Result};
 use weft_protocol::{Engine, Envelope, PeerId, Selector, Ticket};
 
-use super::flow::{Flow, Kind, SPACE, tell};
+use super::{
+    flow::{Flow, Kind, SPACE, tell},
+    unsent::Unsent,
+};
 use crate::asynchronous::{
     operation::{ticket, vanished},
     seats::Seats,
@@ -25,6 +31,8 @@ pub(in crate::asynchronous) struct Streams {
     by_id: BTreeMap<(PeerId, u64), usize>,
     /// The streams that wait at each port.
     ports: HashMap<u16, VecDeque<usize>>,
+    /// The answers to each peer that has asked for streams.
+    answers: HashMap<PeerId, Unsent>,
     opened: u64,
 }
 
@@ -98,19 +106,24 @@ impl Streams {
 
     fn on_open(&mut self, engine: &mut Engine, peer: PeerId, id: u64, port: Option<u64>) {
         let port = port.and_then(|port| u16::try_from(port).ok());
-        match port.and_then(|port| Some((port, self.ports.get(&port)?.len()))) {
+        let answer = match port.and_then(|port| Some((port, self.ports.get(&port)?.len()))) {
             Some((port, ..BACKLOG)) => {
                 let key = self.insert(peer, id);
                 self.flows[key].open = true;
                 self.ports.entry(port).or_default().push_back(key);
-                tell(engine, (peer, id), Kind::Accept, 0);
+                tell(engine, (peer, id), Kind::Accept, 0)
             }
             full => tell(engine, (peer, id), Kind::Refuse, full.is_some().into()),
+        };
+        if engine.has_peer(peer) && !self.answers.entry(peer).or_default().add(engine, answer, 0) {
+            tracing::warn!(%peer, "dropping a peer that asks for byte streams and takes no answers");
+            engine.disconnect(peer, Duration::ZERO);
         }
     }
 
     /// Fails the streams of peers that have left.
     pub fn fail_departed(&mut self, engine: &Engine, seats: &mut Seats) {
+        self.answers.retain(|peer, _| engine.has_peer(*peer));
         let mut after = (PeerId::from_bits(1), 0);
         while let Some((&(peer, _), _)) = self.by_id.range(after..).next() {
             after = (peer, u64::MAX);
