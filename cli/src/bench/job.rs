@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    matching, messages, overlap, peers, pinning, pipe, remote, row::Row, session::Session,
+    matching, messages, overlap, peers, pinning, pipe, remote, row::Row, scale, session::Session,
 };
 use crate::units;
 
@@ -53,6 +53,8 @@ pub enum Test {
     Overlap,
     /// The mean bytes that the kernel has pinned, over phases that each send their own buffer
     Pinning,
+    /// Time and memory per peer, per outstanding operation and per MiB, and their growth in a job ten times as large
+    Scale,
     /// The throughput of `weft cat`
     Cat,
 }
@@ -73,6 +75,7 @@ impl Test {
             Self::IdlePeers | Self::ManyToOne | Self::Ring => Sizes::Any(&[8]),
             Self::Batch => Sizes::Any(&[64 * K]),
             Self::Pinning => Sizes::Any(&[2 * M]),
+            Self::Scale => Sizes::Any(&[16 * M]),
             Self::Overlap => Sizes::Any(&[64 * K, M, 16 * M]),
             Self::Matching | Self::Atomic => Sizes::Fixed(8),
             Self::Idle | Self::Open | Self::Peers | Self::Cat => Sizes::Fixed(0),
@@ -151,7 +154,10 @@ impl Job {
             Latency | Stream | Both | Unexpected | IdlePeers | ManyToOne | Ring | Channel
         );
         ensure!(touches || !options.touch, "{test} cannot touch its payload; drop --touch");
-        ensure!(size > 0 || !matches!(test, Write | Batch), "{test} needs a size of 1 or more");
+        ensure!(
+            size > 0 || !matches!(test, Write | Batch | Scale),
+            "{test} needs a size of 1 or more"
+        );
         ensure!(test != Ring || job.peers() > 1, "a ring needs --peers 2 or more");
         ensure!(job.processes() <= 256, "{test} starts a process a peer, and 256 at the most");
         Ok(job)
@@ -162,6 +168,7 @@ impl Job {
             Test::IdlePeers => 256,
             Test::ManyToOne => 4,
             Test::Ring => 8,
+            Test::Scale => 100,
             _ => 16,
         })
     }
@@ -196,6 +203,7 @@ impl Job {
             Test::Batch => remote::batch,
             Test::Overlap => overlap::run,
             Test::Pinning => pinning::run,
+            Test::Scale => scale::run,
             Test::Cat => pipe::run,
         };
         test(session, self)

@@ -2,8 +2,8 @@
 //!
 //! A leader sends each [`job`] to its followers, and all of them then run the same function with
 //! their own rank, in a [`session`]. A [`partner`] is a follower that the leader starts itself.
-//! The tests are in [`messages`], [`matching`], [`peers`], [`remote`], [`overlap`] and [`pipe`]. Most
-//! move their [`payload`] with [`traffic`], and each returns [`row`]s.
+//! The tests are in [`messages`], [`matching`], [`peers`], [`remote`], [`overlap`], [`pinning`], [`scale`]
+//! and [`pipe`]. Most move their [`payload`] with [`traffic`], and each returns [`row`]s.
 
 mod cpus;
 mod job;
@@ -17,6 +17,7 @@ mod pinning;
 mod pipe;
 mod remote;
 mod row;
+mod scale;
 mod session;
 mod traffic;
 

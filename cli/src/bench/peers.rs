@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
-use weft::{Address, Endpoint, Selector};
+use weft::{Address, Endpoint, PeerId, Selector};
 
 use super::{
     job::Job,
@@ -59,8 +59,15 @@ pub fn memory(session: &mut Session, job: &Job) -> Result<Vec<Row>> {
     Ok(vec![row])
 }
 
-/// Opens `count` endpoints that each greet `addresses`, and keeps them until the leader has done.
+/// Keeps [`visitors`] until the leader has done.
 fn visit(session: &mut Session, addresses: &[Address], count: usize) -> Result<()> {
+    let _visitors = visitors(session, addresses, count)?;
+    session.gather()?;
+    session.agree(())
+}
+
+/// Opens `count` endpoints that each greet `addresses`.
+pub fn visitors(session: &Session, addresses: &[Address], count: usize) -> Result<Vec<Endpoint>> {
     let mut endpoints = Vec::new();
     for index in 0..count {
         let open = || -> weft::Result<Endpoint> {
@@ -74,13 +81,12 @@ fn visit(session: &mut Session, addresses: &[Address], count: usize) -> Result<(
         };
         endpoints.push(open().with_context(|| format!("opening peer {} of {count}", index + 1))?);
     }
-    session.gather()?;
-    session.agree(())
+    Ok(endpoints)
 }
 
 /// Takes the greetings of `count` visitors, which have all arrived.
-fn greet(session: &mut Session, count: usize) -> Result<()> {
-    (0..count).try_for_each(|_| Ok(session.endpoint.recv(HELLO, &mut []).map(drop)?))
+pub fn greet(session: &mut Session, count: usize) -> Result<Vec<PeerId>> {
+    (0..count).map(|_| Ok(session.endpoint.recv(HELLO, &mut [])?.peer)).collect()
 }
 
 /// One of the sizes that the kernel reports of this process.

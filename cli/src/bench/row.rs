@@ -22,6 +22,8 @@ pub enum Unit {
     Bytes,
     #[serde(rename = "%")]
     Percent,
+    #[serde(rename = "x")]
+    Factor,
     #[serde(rename = "")]
     Count,
 }
@@ -34,6 +36,7 @@ impl Unit {
             Self::BytesPerSecond => &["B/s", "kB/s", "MB/s", "GB/s"],
             Self::Bytes => &["B", "kB", "MB", "GB"],
             Self::Percent => &["%"],
+            Self::Factor => &["x"],
             Self::Count => return format!("{}", (value * 100.0).round() / 100.0),
         };
         units::scaled(value, units)

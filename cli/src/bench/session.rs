@@ -65,6 +65,17 @@ impl Session {
         job.run(self)
     }
 
+    /// Runs `test` with a new endpoint on both ranks of a pair.
+    pub fn afresh<T>(&mut self, test: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let mut fresh = Self::open(self.fabric.clone(), self.cpus.clone())?;
+        let other = self.swap(&fresh.endpoint.address())?;
+        fresh.group.push(fresh.endpoint.connect(&other)?);
+        (fresh.rank, fresh.time, fresh.patience) = (self.rank, self.time, self.patience);
+        let outcome = test(&mut fresh)?;
+        self.swap(&())?;
+        Ok(outcome)
+    }
+
     /// Says how many ranks want a CPU. A rank that shares its own gives it up at each empty poll.
     pub fn expect_busy(&mut self, ranks: usize) {
         self.patience = if self.cpus.is_shared(self.rank, ranks) { 0 } else { PATIENCE };

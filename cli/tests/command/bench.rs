@@ -33,7 +33,7 @@ fn json_has_one_object_for_each_test_and_size() {
 #[test]
 fn every_test_runs_and_verifies() {
     let tests = "both unexpected idle-peers idle many-to-one ring open peers read write atomic batch \
-                 channel overlap pinning cat";
+                 channel overlap pinning scale cat";
     for provider in ["loopback", "shm", "tcp"] {
         let rows = rows(provider, &format!("{tests} --sizes 1001 --peers 3"));
         for test in tests.split_whitespace() {

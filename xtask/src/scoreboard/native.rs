@@ -27,6 +27,7 @@ pub fn rows(rig: &Rig) -> Result<Vec<Row>> {
             Transport::Tcp => own.resilience(),
         }
         own.alone();
+        own.scale();
     }
     Ok(rows)
 }
@@ -144,6 +145,16 @@ impl Rows<'_> {
             );
             self.all.push(row.target(|_, _| Target::Ratio(0.97)));
         }
+    }
+
+    /// A growth of 1 is linear. Time may double, since the large job no longer fits in a cache, and
+    /// memory may be half as much again, since tables grow by doubling.
+    fn scale(&mut self) {
+        let row = self.row("scale", &[16 * M], "scale", vec![]);
+        self.all.push(row.target(|_, case| match case.ends_with("growth") {
+            true => Target::Value(if case.starts_with("memory") { 1.5 } else { 2.0 }),
+            false => Target::None,
+        }));
     }
 
     fn alone(&mut self) {

@@ -18,6 +18,7 @@ pub enum Unit {
     Nanoseconds,
     PerSecond,
     BytesPerSecond,
+    Bytes,
     /// A percentage of which less is better.
     Load,
     /// A percentage of which more is better.
@@ -30,7 +31,7 @@ impl Unit {
     /// How many times better `ours` is than `theirs`.
     pub fn ratio(self, ours: f64, theirs: f64) -> f64 {
         match self {
-            Self::Nanoseconds | Self::Load | Self::Factor => theirs / ours,
+            Self::Nanoseconds | Self::Bytes | Self::Load | Self::Factor => theirs / ours,
             Self::PerSecond | Self::BytesPerSecond | Self::Share => ours / theirs,
         }
     }

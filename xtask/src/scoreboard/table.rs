@@ -156,6 +156,7 @@ pub fn quantity(value: f64, unit: Unit, size: usize) -> String {
         Unit::PerSecond if size >= 1024 => quantity(value * size as f64, Unit::BytesPerSecond, 0),
         Unit::PerSecond => scaled(value, &["/s", " k/s", " M/s"]),
         Unit::BytesPerSecond => scaled(value, &[" B/s", " kB/s", " MB/s", " GB/s", " TB/s"]),
+        Unit::Bytes => scaled(value, &[" B", " kB", " MB", " GB"]),
         Unit::Load | Unit::Share => scaled(value, &["%"]),
         Unit::Factor => times(value),
     }

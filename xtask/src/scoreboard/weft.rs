@@ -45,6 +45,8 @@ pub fn figures(who: &str, text: &str) -> Result<Vec<Figure>> {
             "ns" => Unit::Nanoseconds,
             "msg/s" => Unit::PerSecond,
             "B/s" => Unit::BytesPerSecond,
+            "bytes" => Unit::Bytes,
+            "x" => Unit::Factor,
             "%" if test == "overlap" => Unit::Share,
             "%" => Unit::Load,
             _ => bail!("unknown unit in {line}"),
