@@ -33,12 +33,14 @@ pub(crate) fn until(what: &str, mut step: impl FnMut() -> bool) {
     }
 }
 
-/// Repeats `step` for a [`GLANCE`].
+/// Repeats `step` for a [`GLANCE`], of which one stall of this thread takes only a small part.
 pub(crate) fn for_a_glance(mut step: impl FnMut()) {
-    let start = Instant::now();
+    let (mut watched, mut last) = (Duration::ZERO, Instant::now());
     until("a glance to pass", || {
         step();
-        start.elapsed() > GLANCE
+        let before = std::mem::replace(&mut last, Instant::now());
+        watched += (last - before).min(GLANCE / 8);
+        watched > GLANCE
     });
 }
 
@@ -69,6 +71,20 @@ pub(crate) fn status(field: &str) -> String {
 /// A size in `/proc/self/status`, in bytes.
 pub(crate) fn memory(field: &str) -> usize {
     status(field).parse::<usize>().expect("a size in KiB") << 10
+}
+
+/// Makes what this process has mapped and resident depend only on what it does from here on.
+pub(crate) fn steady_memory() {
+    // The kernel may otherwise round any part of the heap up to 2 MiB, at any time.
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
+    // The first thread's stack is mapped as it grows.
+    std::hint::black_box(&mut [0_u8; 512 << 10]);
+    // A thread maps its signal stack and its arena when it first runs, which is before it first sleeps.
+    until("the other threads to sleep", || {
+        let threads = fs::read_dir("/proc/self/task").expect("/proc is mounted").flatten();
+        let states = threads.filter_map(|task| fs::read_to_string(task.path().join("status")).ok());
+        states.filter(|status| !status.contains("State:\tS")).count() <= 1
+    });
 }
 
 /// Sets a soft limit, at most to the hard one, and returns what it was. `None` is unlimited.

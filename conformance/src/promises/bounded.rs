@@ -8,7 +8,7 @@ use super::side::{Side, expect, meet};
 use crate::{
     harness::{Context, Outcome, cases},
     pattern,
-    system::{GLANCE, memory, until},
+    system::{GLANCE, memory, steady_memory, until},
 };
 
 cases![
@@ -29,6 +29,7 @@ fn a_flood_of_tiny_messages_stays_within_the_budget_and_loses_none(cx: &Context)
     cx.pair_with(
         [&cx.with("budget", budget)?; 2],
         |a| {
+            steady_memory();
             let before = memory("VmRSS");
             a.other.sync();
             let accepted = a.other.hear();

@@ -7,7 +7,7 @@ use super::side::{Side, fails};
 use crate::{
     harness::{Context, Outcome, cases, skip},
     pattern,
-    system::{PATIENCE, memory, set_limit},
+    system::{PATIENCE, memory, set_limit, steady_memory},
 };
 
 cases![
@@ -166,6 +166,7 @@ fn running_out_of_memory_fails_a_connect_and_a_later_one_works(cx: &Context) -> 
                 libc::mallopt(libc::M_TRIM_THRESHOLD, i32::MAX);
             }
             drop(std::hint::black_box(Vec::<u8>::with_capacity(256 << 20)));
+            steady_memory();
             let limit = |spare: u64| memory("VmSize") as u64 + (16_u64 << 10 << (2 * spare));
             let errors = starve(a, Resource::As, limit)?;
             if errors.is_empty() {

@@ -10,7 +10,7 @@ use super::side::{Side, expect, fails};
 use crate::{
     harness::{Context, Outcome, cases, skip},
     pattern,
-    system::{PATIENCE, descriptors, mappings, memory, set_limit, until},
+    system::{PATIENCE, descriptors, mappings, memory, set_limit, steady_memory, until},
 };
 
 cases![
@@ -97,6 +97,7 @@ fn peers_come_and_go_and_leave_nothing_behind(cx: &Context) -> Outcome {
             };
             // Pools and the allocator reach their working size first.
             (0..6).try_for_each(|number| visit(&mut ep, number))?;
+            steady_memory();
             let (before, start) = ((descriptors(), mappings(), memory("RssAnon")), Instant::now());
             let mut count = 0;
             for number in cx.bulk(6, 10_000) {
@@ -175,6 +176,7 @@ fn allocated_and_exposed_memory_comes_and_goes_and_leaves_nothing_behind(cx: &Co
     };
     cx.pair(
         |a| {
+            steady_memory();
             let held = || (descriptors(), mappings(), memory("VmRSS"));
             let mut before = held();
             let count = a.lead_rounds(cx.bulk(24, 20_000), |a, number| {
