@@ -159,7 +159,10 @@ impl Links {
         };
         self.write(id, Frame::Sealed(&key.seal(Side::Acceptor, &ours.encode())));
         match chosen {
-            Ok(link) => self.attach(link, id, &theirs),
+            Ok(link) => {
+                self.attach(link, id, &theirs);
+                self.try_way_back(link);
+            }
             Err(_) => drop(self.remove_connection(id)),
         }
     }

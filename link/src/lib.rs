@@ -5,7 +5,7 @@
 //!
 //! `dial` and `accept` are the two ends of the handshake, whose bytes are in `wire` and whose
 //! cryptography is in `proof`. `link` is what outlives a socket: order, replay and closing.
-//! `lifeline` watches a client that cannot be dialled.
+//! `way_back` finds out whether a client can be dialled, and `lifeline` watches one that cannot.
 //! `stream`, `socket`, `host` and `fork` face the kernel.
 
 mod accept;
@@ -28,6 +28,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod timers;
+mod way_back;
 mod wire;
 
 pub use address::{Address, EndpointId};

@@ -42,6 +42,12 @@ impl Lifeline {
 }
 
 impl Links {
+    /// The peer cannot dial us, so it is for us to notice a reset of the `carrier`.
+    pub(crate) fn become_one_way(&mut self, id: LinkId, carrier: SocketId) {
+        self.connections[&carrier].stream.socket.quicken_keepalive();
+        self.offer_lifeline(id);
+    }
+
     /// Opens a lifeline to a peer that cannot dial us, unless there is one.
     pub(crate) fn offer_lifeline(&mut self, id: LinkId) {
         let link = &self.links[&id];

@@ -21,6 +21,7 @@ use crate::{
     proof::random,
     socket::{Place, Socket, silence_limit},
     stream::End,
+    way_back::WayBack,
     wire::{Frame, Greeting, MAX_DESCRIPTORS, MAX_MESSAGE, MAX_SMALL},
 };
 
@@ -51,25 +52,11 @@ pub(crate) struct Link {
     pub named: Vec<DialId>,
     pub received: u64,
     pub lifeline: Lifeline,
-    /// `way` is known to lead to the peer.
-    way_known: bool,
-    carrier: Option<SocketId>,
+    pub way_back: WayBack,
+    pub carrier: Option<SocketId>,
     closing: bool,
     owes_ack: bool,
     outbox: Outbox,
-}
-
-impl Link {
-    /// Guesses from an `accepted` socket where the peer listens. True if a way to it is known.
-    pub fn learn_way(&mut self, accepted: &Socket) -> bool {
-        if let Some(ip) = accepted.peer_ip().filter(|_| self.address.port() != 0 && !self.way_known)
-        {
-            self.way = Some(Place::Tcp((ip, self.address.port()).into()));
-            // Otherwise the connection may have come through a NAT or a proxy.
-            self.way_known = self.address.ips().any(|advertised| advertised == ip);
-        }
-        self.way_known
-    }
 }
 
 /// Encoded frames that the peer is not known to have.
@@ -129,7 +116,7 @@ impl Links {
             named: Vec::new(),
             received: 0,
             lifeline: Lifeline::Absent,
-            way_known: false,
+            way_back: WayBack::Untried,
             carrier: None,
             closing: false,
             owes_ack: false,
@@ -175,16 +162,14 @@ impl Links {
         let dialled = dial.and_then(|dial| dial.place_of(connection).cloned());
         self.forget_caller(connection);
         self.set_role(connection, Role::Carrier(id));
+        if dialled.is_some() {
+            self.set_way_back(id, WayBack::Open);
+        }
 
         let link = self.links.get_mut(&id).expect("the caller chose a live link");
         let socket = &self.connections[&connection].stream.socket;
-        if dialled.is_some() {
-            (link.way, link.way_known) = (dialled, true);
-        }
+        link.way = dialled.or(link.way.take());
         let one_way = theirs.one_way && socket.tcp;
-        if one_way {
-            socket.quicken_keepalive();
-        }
         link.generation = theirs.generation;
         link.peer_serial = theirs.serial;
         if link.reach.is_none() {
@@ -208,7 +193,7 @@ impl Links {
             self.remove_connection(old);
         }
         if one_way {
-            self.offer_lifeline(id);
+            self.become_one_way(id, connection);
         }
         if !consistent {
             self.malformed(id);
@@ -288,6 +273,7 @@ impl Links {
                 }
             }
             Frame::Ack(received) if link.outbox.acknowledge(received) => self.pump(id),
+            Frame::OneWay if stream.socket.tcp => self.become_one_way(id, carrier),
             Frame::Close(reason) => {
                 if !link.closing {
                     link.carrier = None;
@@ -312,7 +298,7 @@ impl Links {
 
     pub(crate) fn carrier_ended(&mut self, id: LinkId, end: End) {
         let link = self.links.get_mut(&id).expect("a carrier has a link");
-        let (known, peer) = (link.way_known, link.endpoint);
+        let (known, peer) = (link.way_back == WayBack::Open, link.endpoint);
         let stream = link.carrier.take().and_then(|carrier| self.remove_connection(carrier));
         match (stream.is_some_and(|stream| stream.socket.tcp), end) {
             (false, _) => self.end_link(id, exited()),
@@ -349,6 +335,7 @@ impl Links {
     /// Reports the link's last events, and forgets it.
     pub(crate) fn end_link(&mut self, id: LinkId, error: Error) {
         self.end_dial(Goal::Link(id), None);
+        self.set_way_back(id, WayBack::Blocked);
         let Some(link) = self.links.remove(&id) else { return };
         self.timers.cancel(Timer::Lifeline(id));
         for connection in link.carrier.into_iter().chain(link.lifeline.socket()) {

@@ -26,6 +26,7 @@ use crate::{
     socket::{Place, Socket},
     stream::{End, Flushed, Stream},
     timers::Timers,
+    way_back::WayBack,
     wire::{Frame, Malformed},
 };
 
@@ -52,6 +53,8 @@ pub(crate) enum Role {
     Attempt(Attempt),
     Carrier(LinkId),
     Lifeline(LinkId),
+    /// Dialled only to see whether that works.
+    WayBack(LinkId),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -67,6 +70,8 @@ pub(crate) enum Timer {
     Silence(SocketId),
     /// A lifeline that has ended is to be replaced.
     Lifeline(LinkId),
+    /// The peer's host should have accepted our connection by now.
+    WayBack(LinkId),
 }
 
 /// The control connections of one endpoint. No call waits for a peer.
@@ -234,6 +239,7 @@ impl Links {
                 Timer::Flush(id) => self.flush(id),
                 Timer::Silence(id) => self.check_silence(id),
                 Timer::Lifeline(link) => self.offer_lifeline(link),
+                Timer::WayBack(link) => self.way_back_is_blocked(link),
             }
         }
         events.append(&mut self.events);
@@ -326,6 +332,9 @@ impl Links {
     pub(crate) fn flush(&mut self, id: SocketId) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         let flushed = connection.stream.flush();
+        if let (Role::WayBack(link), true) = (connection.role, connection.stream.connected) {
+            return self.set_way_back(link, WayBack::Open);
+        }
         let full = flushed == Flushed::Full;
         if mem::replace(&mut connection.awaits_room, full) != full {
             let flags = if full { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
@@ -361,7 +370,9 @@ impl Links {
                     }
                     return;
                 }
-                (Ok(Some(_)), Role::Lifeline(_)) | (Err(Malformed), _) => self.junk(id, role),
+                (Ok(Some(_)), Role::Lifeline(_) | Role::WayBack(_)) | (Err(Malformed), _) => {
+                    self.junk(id, role)
+                }
             }
         }
     }
@@ -372,6 +383,7 @@ impl Links {
             Role::Attempt(attempt) => self.attempt_failed(id, attempt.goal, Failure::NotWeft),
             Role::Carrier(link) => self.malformed(link),
             Role::Lifeline(link) => self.lifeline_ended(link, End::Closed),
+            Role::WayBack(link) => self.way_back_is_blocked(link),
         }
     }
 
@@ -380,6 +392,7 @@ impl Links {
             Some(Role::Attempt(attempt)) => self.attempt_failed(id, attempt.goal, end.into()),
             Some(Role::Carrier(link)) => self.carrier_ended(link, end),
             Some(Role::Lifeline(link)) => self.lifeline_ended(link, end),
+            Some(Role::WayBack(link)) => self.way_back_is_blocked(link),
             _ => drop(self.remove_connection(id)),
         }
     }

@@ -33,6 +33,7 @@ const MESSAGE: u8 = 0xf5;
 const ACK: u8 = 0xf6;
 const CLOSE: u8 = 0xf7;
 const LIFELINE: u8 = 0xf8;
+const ONE_WAY: u8 = 0xf9;
 
 pub(crate) type Nonce = [u8; 16];
 
@@ -55,6 +56,8 @@ pub(crate) enum Frame<'a> {
     Ack(u64),
     /// With the reason.
     Close(&'a [u8]),
+    /// As [`Greeting::one_way`], but found out later.
+    OneWay,
     Lifeline {
         from: EndpointId,
         ticket: [u8; 32],
@@ -128,6 +131,7 @@ impl<'a> Frame<'a> {
             Self::Message { descriptors, bytes } => frame(MESSAGE, descriptors, &[bytes]),
             Self::Ack(received) => frame(ACK, 0, &[&received.to_le_bytes()]),
             Self::Close(reason) => frame(CLOSE, 0, &[reason]),
+            Self::OneWay => frame(ONE_WAY, 0, &[]),
             Self::Lifeline { from, ticket } => frame(LIFELINE, 0, &[&from.0, &ticket]),
         }
     }
@@ -141,7 +145,7 @@ impl<'a> Frame<'a> {
         let len = usize::from(u16::from_le_bytes([low, high]));
         let (max_len, max_descriptors) = match kind {
             HELLO | CHALLENGE | REFUSE | SEALED | LIFELINE => (MAX_SMALL, 0),
-            ACK | CLOSE if trusted => (MAX_SMALL, 0),
+            ACK | CLOSE | ONE_WAY if trusted => (MAX_SMALL, 0),
             MESSAGE if trusted => (MAX_MESSAGE, MAX_DESCRIPTORS),
             _ => return Err(Malformed),
         };
@@ -164,6 +168,7 @@ impl<'a> Frame<'a> {
                 Self::Refuse(why, u16::from_le_bytes(body.take()?))
             }
             ACK => Self::Ack(u64::from_le_bytes(body.take()?)),
+            ONE_WAY => Self::OneWay,
             LIFELINE => Self::Lifeline { from: EndpointId(body.take()?), ticket: body.take()? },
             SEALED => return Ok(Some(Self::Sealed(bytes))),
             MESSAGE => return Ok(Some(Self::Message { descriptors, bytes })),

@@ -223,9 +223,9 @@ fn came_by_name(name: &str) -> (End, End) {
     (client, server)
 }
 
-/// Whether `server` has a client's lifeline.
-fn watches(server: &End) -> bool {
-    server.links.connections.values().any(|c| matches!(c.role, Role::Lifeline(_)))
+/// Whether `end` has a lifeline.
+fn watches(end: &End) -> bool {
+    end.links.connections.values().any(|c| matches!(c.role, Role::Lifeline(_)))
 }
 
 /// A pair over a Unix socket and a pair over TCP.

@@ -6,6 +6,7 @@ use rustix::net::{connect_unspec, sockopt::tcp_keepidle};
 use weft_core::ErrorKind;
 
 use super::*;
+use crate::way_back::WayBack;
 
 #[test]
 fn a_client_watches_for_resets_and_has_exited_if_it_stays_away_after_losing_every_connection() {
@@ -37,6 +38,32 @@ fn a_lifeline_that_is_reset_is_replaced() {
     run([&mut client, &mut server], |[_, server]| watches(server));
     converse(&mut client, &mut server);
     assert_eq!([&client, &server].map(|end| end.links.connections.len()), [2, 2]);
+}
+
+#[test]
+fn a_client_whose_firewall_drops_connections_keeps_a_lifeline_too() {
+    let (mut client, mut server) = (End::far(options()), End::far(options()));
+    if !client.links.door.sockets().filter(|socket| socket.tcp).all(black_hole) {
+        return;
+    }
+    connect(&mut client, &mut server);
+    run([&mut client, &mut server], |[_, server]| watches(server));
+    // As an exit with unread bytes does it.
+    connect_unspec(client.carrier()).unwrap();
+    drop(client);
+    let start = now();
+    run([&mut server], |[server]| server.story == "UDG" && server.is_empty());
+    assert!(now() - start < Duration::from_secs(1));
+    assert_says(&server.down[0], ErrorKind::PeerLost, "exited");
+}
+
+#[test]
+fn a_client_that_can_be_dialled_keeps_no_lifeline() {
+    let (mut client, mut server) = (End::far(options()), End::far(options()));
+    connect(&mut client, &mut server);
+    run([&mut client, &mut server], |ends| ends.iter().all(|end| end.links.deadline().is_none()));
+    converse(&mut client, &mut server);
+    assert!(server.links.links[&server.link()].way_back == WayBack::Open && !watches(&client));
 }
 
 #[test]

@@ -126,7 +126,8 @@ fn silent_callers_hold_a_bounded_share_and_keep_nobody_out() {
     let _silent: Vec<_> = (0..100).map(|n| call(&server, &opening(n))).collect();
     client.dial(server.address());
     run([&mut client, &mut server], |[client, server]| {
-        assert!(server.links.connections.len() <= 17);
+        let connections = server.links.connections.values();
+        assert!(connections.filter(|c| matches!(c.role, Role::Caller(_))).count() <= 16);
         client.story == "U"
     });
     assert_eq!(server.story, "U");
@@ -136,7 +137,7 @@ fn silent_callers_hold_a_bounded_share_and_keep_nobody_out() {
 fn a_peer_that_acknowledges_what_was_never_sent_loses_its_link() {
     let (mut a, mut b) = (End::far(options()), End::far(options()));
     connect(&mut a, &mut b);
-    let carrier = *a.links.connections.keys().next().unwrap();
+    let carrier = a.links.links[&a.link()].carrier.unwrap();
     a.links.write(carrier, Frame::Ack(u64::MAX));
     run([&mut a, &mut b], |ends| ends.iter().all(|end| end.story == "UDG"));
     assert_says(&b.down[0], ErrorKind::Protocol, "malformed");
@@ -147,7 +148,7 @@ fn mutant(rng: &mut fastrand::Rng) -> Vec<u8> {
     let mut bytes = Vec::new();
     for _ in 0..rng.usize(1..4) {
         let body: Vec<u8> = (0..rng.usize(..130)).map(|_| rng.u8(..)).collect();
-        bytes.extend(match rng.u8(..10) {
+        bytes.extend(match rng.u8(..11) {
             0 => Frame::Hello(Hello { version: 1, wanted: None, nonce: [1; 16] }).encode(),
             1 => Frame::Challenge([2; 16]).encode(),
             2 => Frame::Refuse(Refusal::Busy, 1).encode(),
@@ -157,6 +158,7 @@ fn mutant(rng: &mut fastrand::Rng) -> Vec<u8> {
             6 => Frame::Close(&body).encode(),
             7 => b"[fe80::1%eth0]:7000".to_vec(),
             8 => Frame::Lifeline { from: EndpointId([3; 16]), ticket: [4; 32] }.encode(),
+            9 => Frame::OneWay.encode(),
             _ => vec![1; 27],
         });
     }
