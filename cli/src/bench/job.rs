@@ -53,7 +53,7 @@ pub enum Test {
     Overlap,
     /// The mean bytes that the kernel has pinned, over phases that each send their own buffer
     Pinning,
-    /// Time and memory per peer, per outstanding operation and per MiB, and their growth in a job ten times as large
+    /// Time and memory per unit with --peers (100) peers, many operations or a large message, and at ten times each
     Scale,
     /// The throughput of `weft cat`
     Cat,

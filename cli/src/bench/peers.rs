@@ -84,9 +84,15 @@ pub fn visitors(session: &Session, addresses: &[Address], count: usize) -> Resul
     Ok(endpoints)
 }
 
-/// Takes the greetings of `count` visitors, which have all arrived.
+/// Takes the greetings of `count` visitors.
 pub fn greet(session: &mut Session, count: usize) -> Result<Vec<PeerId>> {
-    (0..count).map(|_| Ok(session.endpoint.recv(HELLO, &mut [])?.peer)).collect()
+    (0..count).map(|_| greeter(session)).collect()
+}
+
+fn greeter(session: &mut Session) -> Result<PeerId> {
+    session.endpoint.post_recv(HELLO, Vec::new(), 0);
+    let greeting = session.next()?;
+    Ok(greeting.result.map(|()| greeting.envelope.peer)?)
 }
 
 /// One of the sizes that the kernel reports of this process.
@@ -131,10 +137,8 @@ pub fn open(session: &mut Session, job: &Job) -> Result<Vec<Row>> {
     let (mut total, mut count) = (Duration::ZERO, 0);
     while session.agree(count < 2 || total < job.options.time / 2 && count < 200)? {
         if !session.leads() {
-            session.endpoint.post_recv(HELLO, Vec::new(), 0);
-            let greeting = session.next()?;
-            greeting.result?;
-            session.endpoint.send(greeting.envelope.peer, HELLO, &[])?;
+            let peer = greeter(session)?;
+            session.endpoint.send(peer, HELLO, &[])?;
             continue;
         }
         let start = Instant::now();

@@ -67,7 +67,6 @@ fn crowd(session: &mut Session, count: usize) -> Result<Costs> {
         let (peak, hub) = (Peak::reset()?, session.agree(session.endpoint.address())?);
         let start = Instant::now();
         let mut visitors = peers::visitors(session, &[hub], count * usize::from(!session.leads()))?;
-        session.gather()?;
         let greeters = peers::greet(session, count * usize::from(session.leads()))?;
         let meeting = start.elapsed().as_secs_f64();
         let mut rounds = [0.0; ROUNDS];
@@ -91,15 +90,11 @@ fn crowd(session: &mut Session, count: usize) -> Result<Costs> {
 
 fn ask(session: &mut Session, peers: &[PeerId]) -> Result<()> {
     for (index, peer) in peers.iter().enumerate() {
-        session.endpoint.send(*peer, TAG, &(index as u64).to_le_bytes())?;
+        session.endpoint.post_recv_bytes(Selector::tag(TAG).from(*peer), index as u64);
+        session.endpoint.post_send(*peer, TAG, (index as u64).to_le_bytes().to_vec(), index as u64);
     }
-    for _ in peers {
-        session.endpoint.post_recv_bytes(TAG, 0);
-        let done = session.next()?;
-        done.result?;
-        let index = u64::from_le_bytes(payload::bytes(&done.memory).try_into()?);
-        let right = peers.get(index as usize) == Some(&done.envelope.peer);
-        ensure!(right, "a peer answered another's message");
+    for _ in 0..2 * peers.len() {
+        next_checked(session)?;
     }
     Ok(())
 }
@@ -126,7 +121,7 @@ fn backlog(session: &mut Session, count: usize) -> Result<Costs> {
     })
 }
 
-/// One round of [`backlog`]. An operation's context is its tag, and so is what its buffer ends up with.
+/// One round of [`backlog`]. A message holds its tag, which is the context of its send and its receive.
 fn trade(session: &mut Session, peer: PeerId, spare: &mut Vec<Memory>) -> Result<()> {
     let operations = spare.len();
     let tags = 0..operations as u64 / 2;
@@ -141,13 +136,18 @@ fn trade(session: &mut Session, peer: PeerId, spare: &mut Vec<Memory>) -> Result
         session.endpoint.post_send(peer, tag, memory, tag);
     }
     while spare.len() < operations {
-        let done = session.next()?;
-        done.result?;
-        let right = payload::bytes(&done.memory) == done.context.to_le_bytes();
-        ensure!(right, "receive {} matched another's message", done.context);
-        spare.push(done.memory);
+        spare.push(next_checked(session)?);
     }
     Ok(())
+}
+
+/// The memory of the next operation to end, which must hold that operation's context.
+fn next_checked(session: &mut Session) -> Result<Memory> {
+    let done = session.next()?;
+    done.result?;
+    let right = payload::bytes(&done.memory) == done.context.to_le_bytes();
+    ensure!(right, "receive {} matched another's message", done.context);
+    Ok(done.memory)
 }
 
 /// A ping-pong of one message.
