@@ -325,7 +325,8 @@ impl Engine {
     pub(crate) fn pump(&mut self, p: usize) {
         let mut halt = self.greet(p);
         if self.peers[p].packet > 0 {
-            halt = halt.max(self.drain(p)).max(self.retry_lanes(p));
+            halt = halt.max(self.drain(p));
+            self.retry_lanes(p);
             halt = halt.max(self.issue_requests(p)).max(self.run_jobs(p));
             let peer = &mut *self.peers[p];
             if peer.wants_room && peer.outbox.is_clear() {

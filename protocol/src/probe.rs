@@ -190,23 +190,19 @@ impl Engine {
         Ok(Some(Claim { envelope, payload: Some(payload), age, bin: self.probes.bin.clone() }))
     }
 
-    /// The place of the first message that `selector` accepts, which is stored if it was held.
-    fn fetch(&mut self, selector: Selector) -> Result<Option<u32>> {
-        Ok(self.sight(selector)?.map(|sighting| match sighting {
-            Sighting::Stored(place) => place,
-            Sighting::Held(envelope, tag, send) => {
-                let p = envelope.peer.index();
-                self.take_offered(p, send);
-                self.store(p, tag, envelope.len, Payload::Announced { send, source: None })
-            }
-        }))
-    }
-
     /// The next message in `space`, if all of it is here. If not, it is sent for.
     pub fn try_recv_bytes(&mut self, space: Space) -> Result<Option<(Envelope, Bytes)>> {
         // A narrower selector would leave a held message stored ahead of older ones in its space.
         let selector = Selector::ANY.in_space(space);
-        let Some(place) = self.fetch(selector)? else { return Ok(None) };
+        let place = match self.sight(selector)? {
+            None => return Ok(None),
+            Some(Sighting::Stored(place)) => place,
+            Some(Sighting::Held(envelope, tag, send)) => {
+                let p = envelope.peer.index();
+                self.take_offered(p, send);
+                self.store(p, tag, envelope.len, Payload::Announced { send, source: None })
+            }
+        };
         let Envelope { peer, len, .. } = self.unmatched.get_mut(place).envelope;
         self.check_allocation(len)?;
         self.absorb(peer.index(), place)?;

@@ -68,12 +68,11 @@ impl Engine {
         true
     }
 
-    pub(crate) fn retry_lanes(&mut self, p: usize) -> Halt {
+    pub(crate) fn retry_lanes(&mut self, p: usize) {
         let mut stalled = std::mem::take(&mut self.peers[p].channels.stalled);
         stalled.sort_unstable();
         stalled.dedup();
         stalled.into_iter().for_each(|serial| self.step_channel(p, serial));
-        Halt::Idle
     }
 
     pub(crate) fn on_lane_done(

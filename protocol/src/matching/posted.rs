@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use super::index::{Index, Shape};
+use slab::Slab;
+
+use super::index::{Entries, Index, Label, Shape};
 use crate::{OpId, PeerId, Selector, Space, Tag};
 
 /// Empty indexes beyond this many are freed.
@@ -17,25 +19,41 @@ pub(crate) enum Match {
     None,
 }
 
+type Receive = (Selector, OpId);
+
+impl Entries for Slab<Receive> {
+    #[inline(always)]
+    fn label(&self, place: u32) -> Label {
+        let (selector, _) = &self[place as usize];
+        (selector.source, selector.bits)
+    }
+
+    #[inline(always)]
+    fn age(&self, place: u32) -> u64 {
+        self[place as usize].1.serial
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Posted {
     /// Receives that no message has overtaken, oldest first. All are newer than the indexed ones.
-    fresh: VecDeque<(Selector, OpId)>,
+    fresh: VecDeque<Receive>,
+    /// The others.
+    indexed: Slab<Receive>,
     indexes: Vec<Index>,
-    indexed: usize,
-    /// The same by space, so that a standing receive in one space does not slow the others.
+    /// How many of those each space has, so that a standing receive in one space does not slow the others.
     indexed_by_space: Vec<usize>,
 }
 
 impl Posted {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.fresh.is_empty() && self.indexed == 0
+        self.fresh.is_empty() && self.indexed.is_empty()
     }
 
     #[inline(always)]
     fn has_indexed(&self, space: Space) -> bool {
-        self.indexed > 0
+        !self.indexed.is_empty()
             && self.indexed_by_space.get(usize::from(space.0)).is_some_and(|count| *count > 0)
     }
 
@@ -84,16 +102,23 @@ impl Posted {
         Match::None
     }
 
+    /// The oldest indexed receive for a message, with the number of its index.
+    #[inline(always)]
+    fn oldest_indexed(&self, peer: PeerId, tag: Tag) -> Option<(OpId, usize)> {
+        let all = self.indexes.iter().enumerate();
+        let heads =
+            all.filter(|(_, index)| index.shape.space == tag.space).filter_map(|(at, index)| {
+                let place = index.first((Some(peer), tag.bits), &self.indexed)?;
+                Some((self.indexed[place as usize].1, at))
+            });
+        heads.min_by_key(|(op, _)| op.serial)
+    }
+
     fn take_indexed(&mut self, peer: PeerId, tag: Tag, horizon: u64) -> Match {
-        let heads = self.indexes.iter().enumerate().filter_map(|(at, index)| {
-            let key = index.shape.key(Some(peer), tag.bits);
-            Some(((index.shape.space == tag.space).then(|| index.first(key))??, at, key))
-        });
-        match heads.min_by_key(|(item, ..)| item.0) {
-            Some(((serial, slot), at, key)) if serial < horizon => {
-                self.indexes[at].remove(key, (serial, slot));
-                self.unindexed(at);
-                Match::Taken(OpId { serial, slot })
+        match self.oldest_indexed(peer, tag) {
+            Some((op, at)) if op.serial < horizon => {
+                self.unindex(at, (Some(peer), tag.bits), op);
+                Match::Taken(op)
             }
             Some(_) => Match::TooNew,
             None => Match::None,
@@ -108,8 +133,8 @@ impl Posted {
             self.indexes.push(Index::new(shape));
             self.indexes.len() - 1
         });
-        self.indexes[at].push(shape.key(selector.source, selector.bits), (op.serial, op.slot));
-        self.indexed += 1;
+        let place = self.indexed.insert((selector, op));
+        self.indexes[at].push(place as u32, &self.indexed);
         let space = usize::from(shape.space.0);
         self.indexed_by_space.resize(self.indexed_by_space.len().max(space + 1), 0);
         self.indexed_by_space[space] += 1;
@@ -119,8 +144,9 @@ impl Posted {
         self.indexes.iter().position(|index| index.shape == shape)
     }
 
-    fn unindexed(&mut self, at: usize) {
-        self.indexed -= 1;
+    fn unindex(&mut self, at: usize, label: Label, op: OpId) {
+        let Some(place) = self.indexes[at].remove(label, op.serial, &self.indexed) else { return };
+        self.indexed.remove(place as usize);
         self.indexed_by_space[usize::from(self.indexes[at].shape.space.0)] -= 1;
         if self.indexes.len() > SPARE_INDEXES && self.indexes[at].is_empty() {
             self.indexes.swap_remove(at);
@@ -133,21 +159,17 @@ impl Posted {
         if let Ok(at) = self.fresh.binary_search_by_key(&op.serial, |(_, op)| op.serial) {
             self.fresh.remove(at);
         } else if let Some(at) = self.index_of(shape) {
-            self.indexes[at]
-                .remove(shape.key(selector.source, selector.bits), (op.serial, op.slot));
-            self.unindexed(at);
+            self.unindex(at, (selector.source, selector.bits), op);
         }
     }
 
     pub fn len(&self) -> usize {
-        self.fresh.len() + self.indexed
+        self.fresh.len() + self.indexed.len()
     }
 
     /// Every receive's selector and serial, in no particular order.
     pub fn iter(&self) -> impl Iterator<Item = (Selector, u64)> {
-        let indexed = self.indexes.iter().flat_map(|index| {
-            index.iter().map(move |(key, (serial, _))| (index.selector(key), serial))
-        });
-        indexed.chain(self.fresh.iter().map(|(selector, op)| (*selector, op.serial)))
+        let indexed = self.indexed.iter().map(|(_, receive)| receive);
+        indexed.chain(&self.fresh).map(|(selector, op)| (*selector, op.serial))
     }
 }

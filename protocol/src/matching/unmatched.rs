@@ -2,8 +2,8 @@
 
 use slab::Slab;
 
-use super::index::{Index, Shape};
-use crate::{PeerId, Selector, Tag};
+use super::index::{Entries, Index, Label, Shape};
+use crate::{PeerId, Selector, Space, Tag};
 
 /// The most shapes of selector that are indexed at once. The least recently used gives way.
 const INDEXES: usize = 4;
@@ -13,16 +13,43 @@ const END: u32 = u32::MAX;
 
 struct Node<T> {
     peer: PeerId,
-    tag: Tag,
+    space: Space,
+    bits: u64,
     age: u64,
+    value: T,
+}
+
+impl<T> Node<T> {
+    #[inline(always)]
+    fn suits(&self, selector: &Selector) -> bool {
+        selector.matches(self.peer, Tag::new(self.bits).in_space(self.space))
+    }
+}
+
+impl<T> Entries for Slab<Node<T>> {
+    #[inline(always)]
+    fn label(&self, place: u32) -> Label {
+        let node = &self[place as usize];
+        (Some(node.peer), node.bits)
+    }
+
+    #[inline(always)]
+    fn age(&self, place: u32) -> u64 {
+        self[place as usize].age
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Links {
     older: u32,
     newer: u32,
-    value: T,
 }
 
 /// A list in order of arrival, indexed on demand for each shape of selector that searches it.
 pub(crate) struct Unmatched<T> {
     nodes: Slab<Node<T>>,
+    /// By place. Apart from the nodes, so that unlinking one does not fetch its neighbours.
+    links: Vec<Links>,
     oldest: u32,
     newest: u32,
     arrivals: u64,
@@ -36,6 +63,7 @@ impl<T> Default for Unmatched<T> {
     fn default() -> Self {
         Self {
             nodes: Slab::new(),
+            links: Vec::new(),
             oldest: END,
             newest: END,
             arrivals: 1,
@@ -53,41 +81,49 @@ impl<T> Unmatched<T> {
 
     /// Adds a message, and returns its place.
     pub fn push(&mut self, peer: PeerId, tag: Tag, value: T) -> u32 {
-        let node = Node { peer, tag, age: self.arrivals, older: self.newest, newer: END, value };
-        let place = self.nodes.insert(node) as u32;
-        self.counts[usize::from(tag.space.0)] += 1;
-        self.arrivals += 1;
-        match self.nodes.get_mut(self.newest as usize) {
-            Some(newest) => newest.newer = place,
-            None => self.oldest = place,
-        }
-        self.newest = place;
-        place
+        let age = self.next_age();
+        self.link(peer, tag, age, value, Links { older: self.newest, newer: END })
     }
 
     /// Puts a message back where its `age` belongs, and returns its place.
     pub fn insert(&mut self, peer: PeerId, tag: Tag, age: u64, value: T) -> u32 {
         // From both ends at once, so that giving back a long run of messages is quick in either order.
-        let (mut front, mut back) = ((END, self.oldest), (self.newest, END));
-        let (older, newer) = loop {
-            match self.nodes.get(front.1 as usize).filter(|node| node.age < age) {
-                Some(node) => front = (front.1, node.newer),
-                None => break front,
+        let mut front = Links { older: END, newer: self.oldest };
+        let mut back = Links { older: self.newest, newer: END };
+        let links = loop {
+            if front.newer == END || self.age(front.newer) > age {
+                break front;
             }
-            match self.nodes.get(back.0 as usize).filter(|node| node.age > age) {
-                Some(node) => back = (node.older, back.0),
-                None => break back,
+            front = Links { older: front.newer, newer: self.links[front.newer as usize].newer };
+            if back.older == END || self.age(back.older) < age {
+                break back;
             }
+            back = Links { older: self.links[back.older as usize].older, newer: back.older };
         };
-        let place = self.nodes.insert(Node { peer, tag, age, older, newer, value }) as u32;
-        self.counts[usize::from(tag.space.0)] += 1;
-        *self.nodes.get_mut(older as usize).map_or(&mut self.oldest, |node| &mut node.newer) =
-            place;
-        *self.nodes.get_mut(newer as usize).map_or(&mut self.newest, |node| &mut node.older) =
-            place;
         // They only take messages that are newer than all that they have.
         self.indexes.retain(|(index, _)| index.shape.space != tag.space);
-        place
+        self.link(peer, tag, age, value, links)
+    }
+
+    #[inline(always)]
+    fn link(&mut self, peer: PeerId, tag: Tag, age: u64, value: T, links: Links) -> u32 {
+        let place = self.nodes.insert(Node { peer, space: tag.space, bits: tag.bits, age, value });
+        match self.links.get_mut(place) {
+            Some(own) => *own = links,
+            None => self.links.push(links),
+        }
+        self.counts[usize::from(tag.space.0)] += 1;
+        self.join(links.older, place as u32);
+        self.join(place as u32, links.newer);
+        place as u32
+    }
+
+    /// Makes neighbours of two places, either of which may be the end.
+    #[inline(always)]
+    fn join(&mut self, older: u32, newer: u32) {
+        let links = &mut self.links;
+        *links.get_mut(older as usize).map_or(&mut self.oldest, |links| &mut links.newer) = newer;
+        *links.get_mut(newer as usize).map_or(&mut self.newest, |links| &mut links.older) = older;
     }
 
     /// The age of a message that is matched as it arrives. Never 0.
@@ -99,7 +135,7 @@ impl<T> Unmatched<T> {
 
     #[inline]
     pub fn age(&self, place: u32) -> u64 {
-        self.nodes[place as usize].age
+        self.nodes.age(place)
     }
 
     /// Gives back the memory of a burst that is over.
@@ -121,11 +157,7 @@ impl<T> Unmatched<T> {
     #[inline(always)]
     pub fn find(&mut self, selector: &Selector) -> Option<u32> {
         let oldest = self.nodes.get(self.oldest as usize)?;
-        if selector.matches(oldest.peer, oldest.tag) {
-            Some(self.oldest)
-        } else {
-            self.search(&selector.spill())
-        }
+        if oldest.suits(selector) { Some(self.oldest) } else { self.search(&selector.spill()) }
     }
 
     fn search(&mut self, selector: &Selector) -> Option<u32> {
@@ -133,10 +165,7 @@ impl<T> Unmatched<T> {
             return None;
         }
         if self.len() <= SHORT {
-            let mut all = self.walk(self.oldest);
-            return all
-                .find(|(_, node)| selector.matches(node.peer, node.tag))
-                .map(|(place, _)| place);
+            return self.walk().find(|(_, node)| node.suits(selector)).map(|(place, _)| place);
         }
         let shape = Shape::of(selector);
         match self.indexes.iter().position(|(index, _)| index.shape == shape) {
@@ -150,49 +179,43 @@ impl<T> Unmatched<T> {
         let (index, covered) = &mut self.indexes[0];
         if *covered < self.arrivals {
             let (mut next, mut before) = (END, self.newest);
-            while let Some(node) =
-                self.nodes.get(before as usize).filter(|node| node.age >= *covered)
-            {
-                (next, before) = (before, node.older);
+            while before != END && self.nodes.age(before) >= *covered {
+                (next, before) = (before, self.links[before as usize].older);
             }
             while let Some(node) = self.nodes.get(next as usize) {
-                if node.tag.space == shape.space {
-                    index.push(shape.key(Some(node.peer), node.tag.bits), (node.age, next));
+                if node.space == shape.space {
+                    index.push(next, &self.nodes);
                 }
-                next = node.newer;
+                next = self.links[next as usize].newer;
             }
             *covered = self.arrivals;
         }
-        index.first(shape.key(selector.source, selector.bits)).map(|(_, place)| place)
+        index.first((selector.source, selector.bits), &self.nodes)
     }
 
     pub fn remove(&mut self, place: u32) -> T {
-        let node = self.nodes.remove(place as usize);
-        self.counts[usize::from(node.tag.space.0)] -= 1;
-        match self.nodes.get_mut(node.older as usize) {
-            Some(older) => older.newer = node.newer,
-            None => self.oldest = node.newer,
-        }
-        match self.nodes.get_mut(node.newer as usize) {
-            Some(newer) => newer.older = node.older,
-            None => self.newest = node.older,
-        }
+        let Node { space, age, .. } = self.nodes[place as usize];
         for (index, covered) in &mut self.indexes {
-            if node.age < *covered && node.tag.space == index.shape.space {
-                index.remove(index.shape.key(Some(node.peer), node.tag.bits), (node.age, place));
+            if age < *covered && space == index.shape.space {
+                index.remove(self.nodes.label(place), age, &self.nodes);
             }
         }
-        node.value
+        self.counts[usize::from(space.0)] -= 1;
+        let Links { older, newer } = self.links[place as usize];
+        self.join(older, newer);
+        self.nodes.remove(place as usize).value
     }
 
     /// The messages of `peer` with their places, oldest first.
     pub fn sent_by(&self, peer: PeerId) -> impl Iterator<Item = (u32, &T)> {
-        let all = self.walk(self.oldest);
-        all.filter(move |(_, node)| node.peer == peer).map(|(place, node)| (place, &node.value))
+        let own = self.walk().filter(move |(_, node)| node.peer == peer);
+        own.map(|(place, node)| (place, &node.value))
     }
 
-    fn walk(&self, from: u32) -> impl Iterator<Item = (u32, &Node<T>)> {
+    fn walk(&self) -> impl Iterator<Item = (u32, &Node<T>)> {
         let at = |place: u32| Some((place, self.nodes.get(place as usize)?));
-        std::iter::successors(at(from), move |(_, node)| at(node.newer))
+        std::iter::successors(at(self.oldest), move |(place, _)| {
+            at(self.links[*place as usize].newer)
+        })
     }
 }
