@@ -11,7 +11,7 @@ use crate::{
     wire::{Frame, MAX_BODY, Piece, Prefix, eager},
 };
 
-/// An acknowledgement leaves after this many bytes, counting `FRAME_WEIGHT` for each frame.
+/// An acknowledgement leaves with the frame that follows this many bytes, counting `FRAME_WEIGHT` for each frame.
 const ACK_BYTES: usize = 1 << 20;
 const FRAME_WEIGHT: usize = 256;
 /// Otherwise it leaves after this long.
@@ -97,6 +97,10 @@ impl Engine {
                 _ => Target::Note(Box::new(frame), vec![0; len]),
             };
             self.peers[p].inbox.sink = Some(Sink { target, done: 0, prefix });
+            // What is due for earlier frames leaves now, while the rest of this one is on its way.
+            if self.peers[p].inbox.unacked >= ACK_BYTES {
+                self.count_frames(p, 0, 0, true);
+            }
         }
         self.counters.bytes_copied_in += packet.len() as u64;
         loop {
@@ -183,8 +187,9 @@ impl Engine {
         peer.inbox.frames += count as u64;
         if peer.outbox.log.is_some() || urgent {
             let inbox = &mut peer.inbox;
+            let due = urgent || inbox.unacked >= ACK_BYTES;
             inbox.unacked += bytes + count * FRAME_WEIGHT;
-            if urgent || inbox.unacked >= ACK_BYTES {
+            if due {
                 inbox.ack_due = true;
                 self.stir(p);
             } else if inbox.ack_at.is_none() {

@@ -94,6 +94,11 @@ impl Outbox {
         self.queue.is_empty() && !self.log.as_ref().is_some_and(Log::is_full)
     }
 
+    /// Whether a frame waits to leave, or keeps its body until it is acknowledged.
+    pub fn is_pipelined(&self) -> bool {
+        !self.queue.is_empty() || self.log.as_ref().is_some_and(Log::keeps_bodies)
+    }
+
     pub fn replay_bytes(&self) -> usize {
         self.log.as_ref().map_or(0, Log::size)
     }
@@ -187,15 +192,14 @@ impl Engine {
 
             let mut gathered = None;
             if rail.has(Capabilities::GATHER) && rest.len() > rail.offered.policies.inline_limit {
+                let long = head.len() + rest.len() > peer.packet;
                 let (op, bytes) = match &frame.body {
                     Body::Held(op, _) => (Some(*op), None),
                     // In one piece, it is copied into no packet at either end.
-                    Body::Lent(op, _)
-                        if rest.len() > peer.packet && rail.has(Capabilities::PIECES) =>
-                    {
+                    Body::Lent(op, _) if long && rail.has(Capabilities::PIECES) => {
                         (Some(*op), None)
                     }
-                    Body::Owned(bytes) if rest.len() > peer.packet => (None, Some(bytes.clone())),
+                    Body::Owned(bytes) if long => (None, Some(bytes.clone())),
                     _ => (None, None),
                 };
                 let region =

@@ -60,6 +60,10 @@ impl Log {
         self.size >= LIMIT
     }
 
+    pub fn keeps_bodies(&self) -> bool {
+        !self.kept.is_empty()
+    }
+
     #[inline(always)]
     pub fn copy(&mut self, head: &[u8], body: &[u8]) {
         self.append(Shape { head: head.len() as u32, body: body.len() as u32 }, head, body);

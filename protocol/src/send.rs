@@ -194,6 +194,13 @@ impl Engine {
 
         let cost = OVERHEAD + if eager { len } else { 0 };
         self.peers[p].purse.credit = credit.checked_sub(cost).ok_or(cost)?;
+        // Whoever has other operations under way does not wait for this one. Keeping a long message
+        // until it is acknowledged then costs less than copying it for replay.
+        let peer = &self.peers[p];
+        let unhurried = len > peer.packet
+            && peer.outbox.log.is_some()
+            && capabilities.contains(Capabilities::PIECES)
+            && (peer.outbox.is_pipelined() || self.ops.has_queued());
         let op = &mut self.ops[id];
         if !eager {
             op.state = State::Announced;
@@ -208,8 +215,11 @@ impl Engine {
                 self.counters.zero_copy_eager_sends += 1;
                 Body::Held(id, range)
             }
-            // It is pinned until the acknowledgement anyway, so neither the log nor the provider need copy it.
-            Some(range) if op.confirmed && !capabilities.contains(Capabilities::REGISTRATION) => {
+            // A confirmed send is pinned until the acknowledgement anyway.
+            Some(range)
+                if (op.confirmed || unhurried && !op.borrowed)
+                    && !capabilities.contains(Capabilities::REGISTRATION) =>
+            {
                 Body::Held(id, range)
             }
             Some(range) => Body::Lent(id, range),
@@ -227,6 +237,7 @@ impl Engine {
 pub(crate) fn copy_small(to: &mut [u8], from: &[u8]) {
     let len = from.len();
     match len {
+        0 => {}
         8..=16 => {
             to[..8].copy_from_slice(&from[..8]);
             to[len - 8..len].copy_from_slice(&from[len - 8..]);

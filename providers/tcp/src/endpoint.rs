@@ -19,11 +19,14 @@ use crate::{
 };
 
 /// With one stream, reading it outright saves a call for each packet. Every so many polls still
-/// ask epoll, for the listeners' sake.
+/// ask epoll, for the listeners' sake. After so many in a row the stream leaves the epoll set, which
+/// costs each arriving segment a wake-up that nobody waits for.
 const ASK_EVERY: u64 = 256;
 const EVENTS: usize = 64;
 /// From this size a body is worth a write of its own, straight from the caller's memory.
 const UNCOPIED: usize = 16 << 10;
+/// From this size a packet that leaves at once is better gathered than copied.
+const LENT: usize = 2 << 10;
 
 pub(crate) struct TcpEndpoint {
     poller: Arc<Poller>,
@@ -32,6 +35,10 @@ pub(crate) struct TcpEndpoint {
     streams: Slab<Option<Stream>>,
     /// The only connection, if there is just one.
     sole: Option<ConnId>,
+    /// How many polls in a row have read it outright.
+    outright: u64,
+    /// The stream that is out of the epoll set.
+    absent: Option<ConnId>,
     shared: Shared,
     arena: Arena,
     /// Whether the descriptor may have woken the caller since the last poll.
@@ -53,6 +60,8 @@ impl TcpEndpoint {
             poller,
             streams: Slab::new(),
             sole: None,
+            outright: 0,
+            absent: None,
             shared: Shared { round: 1, ..Shared::default() },
             arena: Arena::default(),
             armed: false,
@@ -101,6 +110,29 @@ impl TcpEndpoint {
                 }
                 Err(error) => self.fail(conn, &error),
             }
+        }
+    }
+
+    #[inline]
+    fn read_outright(&mut self, conn: ConnId, events: &mut Events) {
+        self.receive(conn, events);
+        self.outright += 1;
+        if self.outright.is_multiple_of(ASK_EVERY) {
+            if self.absent.replace(conn).is_none() {
+                find(&mut self.streams, conn).inspect(|stream| stream.socket.leave_set());
+            }
+            self.ask_epoll(events);
+        }
+    }
+
+    /// Has every stream in the epoll set.
+    fn watch_all(&mut self) {
+        self.outright = 0;
+        if let Some(conn) = self.absent.take()
+            && let Some(stream) = find(&mut self.streams, conn)
+            && let Err(cause) = stream.socket.rejoin_set(Role::Stream(conn), stream.interest())
+        {
+            self.fail(conn, &Error::os("watching a TCP connection", cause));
         }
     }
 
@@ -165,21 +197,26 @@ unsafe impl CompletionQueue for TcpEndpoint {
         self.write_held(true);
         self.shared.round += 1;
         self.arena.reclaim();
-        let must_ask = mem::take(&mut self.armed) || self.shared.round.is_multiple_of(ASK_EVERY);
+        let woken = mem::take(&mut self.armed);
         let plain = |stream: &mut Stream| !stream.blocked && !stream.inbox.is_owed();
         match self.sole {
-            _ if must_ask => self.ask_epoll(events),
-            Some(conn) if find(&mut self.streams, conn).is_some_and(plain) => {
-                self.receive(conn, events)
+            Some(conn) if !woken && find(&mut self.streams, conn).is_some_and(plain) => {
+                self.read_outright(conn, events);
             }
-            _ if self.streams.is_empty() => {}
-            _ => self.ask_epoll(events),
+            _ => {
+                self.watch_all();
+                if woken || !self.streams.is_empty() || self.shared.round.is_multiple_of(ASK_EVERY)
+                {
+                    self.ask_epoll(events);
+                }
+            }
         }
         events.notices.append(&mut self.shared.notices);
     }
 
     fn arm(&mut self) -> bool {
         self.flush();
+        self.watch_all();
         self.armed = true;
         !mem::take(&mut self.shared.room) && self.shared.notices.is_empty()
     }
@@ -225,6 +262,7 @@ unsafe impl Endpoint for TcpEndpoint {
 
     fn close(&mut self, conn: ConnId) {
         self.meetings.cancel(conn);
+        self.absent.take_if(|absent| *absent == conn);
         if let Some(Some(mut stream)) = self.streams.try_remove(conn.index()) {
             stream.write(&mut self.shared);
         }
@@ -239,7 +277,7 @@ unsafe impl Endpoint for TcpEndpoint {
     fn reserve(&mut self, conn: ConnId, len: usize) -> Option<&mut [u8]> {
         debug_assert!((1..=PACKET).contains(&len));
         let stream = find(&mut self.streams, conn)?;
-        stream.admits().then(|| stream.outbox.room(len, len, &mut self.shared.spares))
+        stream.admits().then(|| stream.outbox.room(len, &mut self.shared.spares))
     }
 
     fn commit(&mut self, conn: ConnId, len: usize) {
@@ -247,6 +285,24 @@ unsafe impl Endpoint for TcpEndpoint {
             stream.outbox.fill(len);
             stream.dispatch(&mut self.shared);
         }
+    }
+
+    fn send(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> bool {
+        let Some(stream) = find(&mut self.streams, conn) else { return false };
+        if !stream.admits() {
+            return false;
+        }
+        let (lent, spares) = (body.len() >= LENT, &mut self.shared.spares);
+        stream.outbox.begin(head, head.len() + body.len(), spares);
+        if lent {
+            // SAFETY: `reclaim` follows within this call.
+            unsafe { stream.outbox.attach(body.into(), None) };
+        } else {
+            stream.outbox.append(body, spares);
+        }
+        stream.dispatch(&mut self.shared);
+        stream.outbox.reclaim(&mut self.shared.spares);
+        true
     }
 
     fn flush(&mut self) {
@@ -274,10 +330,9 @@ unsafe impl Endpoint for TcpEndpoint {
         if !stream.admits() {
             return Ok(Posted::Full);
         }
-        stream.outbox.room(head.len(), len, &mut self.shared.spares).copy_from_slice(head);
-        stream.outbox.fill(head.len());
+        stream.outbox.begin(head, len, &mut self.shared.spares);
         // SAFETY: the caller keeps the body until we report its token, or close the stream.
-        unsafe { stream.outbox.attach(body.range, token) };
+        unsafe { stream.outbox.attach(body.range, Some(token)) };
         stream.dispatch(&mut self.shared);
         if !stream.outbox.is_empty() || stream.error.is_some() {
             return Ok(Posted::Pending);

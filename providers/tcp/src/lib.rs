@@ -60,7 +60,7 @@ impl Provider for Tcp {
             reach: Reach::Network,
             capabilities: C::RELIABLE | C::GATHER | C::PIECES | C::BATCHES,
             limits: Limits { gather: GATHER, ..Limits::packets(PACKET) },
-            costs: Costs { latency_ns: 20_000, poll_ns: 200, eager_bytes: 256 << 10 },
+            costs: Costs { latency_ns: 20_000, poll_ns: 200, eager_bytes: 1 << 20 },
             detail: String::new(),
         };
         Ok(Arc::new(TcpDomain { info, port: settings.number(PORT.key).unwrap_or(0) as u16 }))

@@ -22,7 +22,8 @@ const SPARE: usize = 8;
 struct Body {
     at: usize,
     rest: NonNull<[u8]>,
-    token: Token,
+    /// Without one it is only lent, for the length of the call that sends it.
+    token: Option<Token>,
 }
 
 // SAFETY: the poster of a gather keeps its bytes valid and unchanged, for whichever thread polls.
@@ -53,7 +54,9 @@ impl Outbox {
     }
 
     pub fn is_full(&self) -> bool {
-        self.end - self.start >= MOST_BYTES || self.bodies.len() >= MOST_BODIES
+        let lent = self.bodies.back().filter(|body| body.token.is_none());
+        self.end - self.start + lent.map_or(0, |body| body.rest.len()) >= MOST_BYTES
+            || self.bodies.len() >= MOST_BODIES
     }
 
     #[inline]
@@ -66,15 +69,33 @@ impl Outbox {
         self.bytes.capacity()
     }
 
-    /// Room for the first `len` bytes of a packet of `whole`, to be [`fill`](Self::fill)ed.
+    /// Room for a packet of `len` bytes, to be [`fill`](Self::fill)ed.
     #[inline]
-    pub fn room(&mut self, len: usize, whole: usize, spares: &mut Spares) -> &mut [u8] {
-        if self.bytes.len() < self.end + PREFIX + len {
-            self.grow(PREFIX + len, spares);
-        }
-        let (prefix, room) = self.bytes[self.end..][..PREFIX + len].split_at_mut(PREFIX);
-        prefix.copy_from_slice(&(whole as u32).to_le_bytes());
+    pub fn room(&mut self, len: usize, spares: &mut Spares) -> &mut [u8] {
+        let (prefix, room) = self.space(PREFIX + len, spares).split_at_mut(PREFIX);
+        prefix.copy_from_slice(&(len as u32).to_le_bytes());
         room
+    }
+
+    /// Adds `head`, as the start of a packet of `len` bytes.
+    #[inline]
+    pub fn begin(&mut self, head: &[u8], len: usize, spares: &mut Spares) {
+        self.append(&(len as u32).to_le_bytes(), spares);
+        self.append(head, spares);
+    }
+
+    #[inline]
+    pub fn append(&mut self, bytes: &[u8], spares: &mut Spares) {
+        self.space(bytes.len(), spares).copy_from_slice(bytes);
+        self.end += bytes.len();
+    }
+
+    #[inline]
+    fn space(&mut self, len: usize, spares: &mut Spares) -> &mut [u8] {
+        if self.bytes.len() < self.end + len {
+            self.grow(len, spares);
+        }
+        &mut self.bytes[self.end..][..len]
     }
 
     fn grow(&mut self, more: usize, spares: &mut Spares) {
@@ -97,8 +118,19 @@ impl Outbox {
 
     /// # Safety
     /// `body` stays valid and unchanged until its token is handed back, or the outbox is dropped.
-    pub unsafe fn attach(&mut self, body: NonNull<[u8]>, token: Token) {
+    /// With no token, [`reclaim`](Self::reclaim) comes before that ends and before the next packet.
+    pub unsafe fn attach(&mut self, body: NonNull<[u8]>, token: Option<Token>) {
         self.bodies.push_back(Body { at: self.end, rest: body, token });
+    }
+
+    /// Copies what has not been written of a lent body.
+    #[inline]
+    pub fn reclaim(&mut self, spares: &mut Spares) {
+        if let Some(&Body { rest, token: None, .. }) = self.bodies.back() {
+            self.bodies.pop_back();
+            // SAFETY: it is still lent.
+            self.append(unsafe { rest.as_ref() }, spares);
+        }
     }
 
     /// Writes what the socket takes in one call, and hands back the tokens of finished bodies.
@@ -110,7 +142,7 @@ impl Outbox {
             let mut from = self.start;
             for (pair, body) in slices.chunks_exact_mut(2).zip(&self.bodies) {
                 pair[0] = IoSlice::new(&self.bytes[from..body.at]);
-                // SAFETY: its token has not been handed back.
+                // SAFETY: it has been neither handed back nor reclaimed.
                 pair[1] = IoSlice::new(unsafe { body.rest.as_ref() });
                 from = body.at;
             }
@@ -142,7 +174,7 @@ impl Outbox {
                 return;
             }
             len -= body.rest.len();
-            done(body.token);
+            body.token.map(&mut done);
             self.bodies.pop_front();
         }
         self.start += len;
@@ -150,7 +182,7 @@ impl Outbox {
 
     /// Drops whatever waits, hands back its tokens, and gives up the buffer.
     pub fn clear(&mut self, spares: &mut Spares, done: impl FnMut(Token)) {
-        self.bodies.drain(..).map(|body| body.token).for_each(done);
+        self.bodies.drain(..).filter_map(|body| body.token).for_each(done);
         (self.start, self.end) = (0, 0);
         let bytes = std::mem::take(&mut self.bytes);
         if spares.0.len() < SPARE && !bytes.is_empty() {

@@ -97,8 +97,17 @@ pub(crate) struct Socket {
 
 impl Socket {
     pub fn watch(&self, role: Role, interest: EventFlags) {
-        // Changing an entry that exists allocates nothing, and has no other way to fail.
+        // Changing an entry allocates nothing, and fails only while the socket is out of the set.
         let _ = epoll::modify(&self.poller.epoll, &self.socket, role.data(), interest);
+    }
+
+    pub fn leave_set(&self) {
+        // It fails only if the socket is out already.
+        let _ = epoll::delete(&self.poller.epoll, &self.socket);
+    }
+
+    pub fn rejoin_set(&self, role: Role, interest: EventFlags) -> io::Result<()> {
+        Ok(epoll::add(&self.poller.epoll, &self.socket, role.data(), interest)?)
     }
 }
 
@@ -115,7 +124,7 @@ impl Drop for Socket {
     /// and anything more would hurt the parent in the child.
     fn drop(&mut self) {
         if std::process::id() == self.poller.process {
-            let _ = epoll::delete(&self.poller.epoll, &self.socket);
+            self.leave_set();
             let _ = self.socket.shutdown(Shutdown::Both);
         }
     }

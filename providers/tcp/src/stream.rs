@@ -106,9 +106,12 @@ impl Stream {
             self.outbox.clear(&mut shared.spares, drop);
         }
         if blocked != std::mem::replace(&mut self.blocked, blocked) {
-            let interest = if blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-            self.socket.watch(Role::Stream(conn), interest);
+            self.socket.watch(Role::Stream(conn), self.interest());
         }
+    }
+
+    pub fn interest(&self) -> EventFlags {
+        if self.blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN }
     }
 
     /// Ends all writing, and with it the pending gathers.
