@@ -37,6 +37,13 @@ impl Pool {
         self.budget.saturating_sub(self.granted + self.stored)
     }
 
+    /// Uses up `cost` of a sender's credit, which has that much.
+    #[inline(always)]
+    pub fn spend(&mut self, account: &mut Account, cost: usize) {
+        account.granted -= cost;
+        self.granted -= cost;
+    }
+
     pub fn eager_limit(&self) -> usize {
         (self.budget / 8).saturating_sub(OVERHEAD)
     }
@@ -57,6 +64,11 @@ pub(crate) struct Account {
 impl Account {
     pub fn is_blocked(&self) -> bool {
         self.need.is_some()
+    }
+
+    #[inline(always)]
+    pub fn is_low(&self) -> bool {
+        self.granted < self.window / 2 || self.is_blocked()
     }
 }
 
@@ -86,16 +98,16 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn spend(&mut self, p: usize, cost: usize) -> Checked {
         let account = &mut self.peers[p].account;
-        account.granted =
-            account.granted.checked_sub(cost).ok_or(Violation("sent more than its credit"))?;
-        self.pool.granted -= cost;
+        if cost > account.granted {
+            return Err(Violation("sent more than its credit"));
+        }
+        self.pool.spend(account, cost);
         Ok(())
     }
 
     #[inline(always)]
     pub(crate) fn refill(&mut self, p: usize) {
-        let account = &self.peers[p].account;
-        if account.granted < account.window / 2 || account.need.is_some() {
+        if self.peers[p].account.is_low() {
             self.top_up(p);
         }
     }

@@ -101,6 +101,8 @@ pub struct Engine {
     pub(crate) rails: Vec<Rail>,
     /// The rails that have connections, and whether each is dear to poll beside the others.
     active: Vec<(usize, bool)>,
+    /// The only one of them, unless it must be told the time.
+    sole: Option<usize>,
     pub(crate) flights: Flights,
     pub(crate) ops: Ops,
     pub(crate) posted: Posted,
@@ -141,6 +143,7 @@ impl Engine {
             roster,
             rails: rails.map(|prepared| Rail::new(prepared.offered, prepared.registrar)).collect(),
             active: Vec::new(),
+            sole: None,
             flights: Flights::default(),
             ops: Ops::default(),
             posted: Posted::default(),
@@ -184,21 +187,10 @@ impl Engine {
         worked
     }
 
-    /// Polls the only provider in use for about `patience_ns`, unless anything else needs doing.
-    /// Returns its rail once that has events.
+    /// The only provider in use, if there is nothing to do but poll it.
     #[inline(always)]
-    pub(crate) fn await_events(&mut self, patience_ns: u32) -> Option<usize> {
-        let &[(index, _)] = &self.active[..] else { return None };
-        let rail = &mut self.rails[index];
-        let mut left = patience_ns;
-        while !rail.has_events() {
-            if !self.busy.is_empty() || rail.timed || left == 0 {
-                return None;
-            }
-            rail.poll(self.now);
-            left = left.saturating_sub(rail.info.costs.poll_ns.max(1));
-        }
-        Some(index)
+    pub(crate) fn sole_rail(&self) -> Option<usize> {
+        if self.busy.is_empty() && !self.probes.seek_due { self.sole } else { None }
     }
 
     /// Handles one batch of a provider's events.
@@ -206,7 +198,10 @@ impl Engine {
     pub(crate) fn drive(&mut self, index: usize) -> bool {
         let rail = &mut self.rails[index];
         if !rail.has_events() {
-            rail.poll(self.now);
+            if rail.timed {
+                rail.endpoint().service(self.now);
+            }
+            rail.poll();
             if !rail.has_events() {
                 return false;
             }
@@ -228,17 +223,14 @@ impl Engine {
                 // The user is about to post the next receive. Left where it is, a message is copied once.
                 break;
             }
-            let purpose = rail.use_of(packet.conn);
-            if let Use::Live(p) = purpose
-                && self.receive_run(index, p)
-            {
+            if self.receive_run(index) {
                 continue;
             }
             self.rails[index].cursor += 1;
             // SAFETY: the provider is not polled or armed while a packet is handled, and a
             // connection is closed only once its packet has been read.
             let bytes = unsafe { packet.bytes.as_ref() };
-            let (p, checked) = match purpose {
+            let (p, checked) = match self.rails[index].use_of(packet.conn) {
                 Use::Live(p) => (p, self.on_packet(p, bytes)),
                 Use::Opening(p) => (p, self.on_opening_packet(p, index, packet.conn, bytes)),
                 Use::Closed | Use::Lane(_) => continue,
@@ -363,12 +355,16 @@ impl Engine {
         let cheapest = others.map(|(_, rail)| rail.info.costs.poll_ns).min().unwrap_or(u32::MAX);
         self.active =
             used().map(|(index, rail)| (index, rail.info.costs.poll_ns / 4 > cheapest)).collect();
+        self.sole = match self.active[..] {
+            [(index, _)] if !self.rails[index].timed => Some(index),
+            _ => None,
+        };
     }
 
     /// Whether the engine needs [`set_time`](Self::set_time) before each `progress`.
     #[inline]
     pub fn is_timed(&self) -> bool {
-        self.active.iter().any(|&(index, _)| self.rails[index].timed)
+        self.sole.is_none() && self.active.iter().any(|&(index, _)| self.rails[index].timed)
     }
 
     /// Whether a provider in use holds packets back until it is called again.

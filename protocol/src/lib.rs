@@ -50,6 +50,7 @@ mod wire;
 pub use catch::Caught;
 pub use channel::ChannelId;
 pub use engine::{Engine, Output, Prepared, Setup, earliest};
+pub use express::Polled;
 pub use message::{Envelope, PeerId, Selector, Space, Tag};
 pub use op::{Cancel, Completion, OpId, Ticket};
 pub use peer::PeerEvent;

@@ -1,6 +1,6 @@
 //! One provider, as one endpoint uses it.
 
-use std::{ptr::NonNull, sync::Arc, time::Instant};
+use std::{ptr::NonNull, sync::Arc};
 
 use weft_core::{
     Access, Blob, Capabilities, ConnId, Endpoint, Error, ErrorKind, Events, Info, Notice, Result,
@@ -94,11 +94,8 @@ impl Rail {
     }
 
     #[inline(always)]
-    pub fn poll(&mut self, now: Instant) {
+    pub fn poll(&mut self) {
         let Some(endpoint) = &mut self.endpoint else { return };
-        if self.timed {
-            endpoint.service(now);
-        }
         self.events.packets.clear();
         self.cursor = 0;
         endpoint.poll(&mut self.events);
@@ -106,6 +103,20 @@ impl Rail {
             // They are handled by popping.
             self.events.notices.reverse();
         }
+    }
+
+    /// Polls for about `patience_ns`, or until there are events, and says whether there are.
+    #[inline(always)]
+    pub fn await_events(&mut self, patience_ns: u32) -> bool {
+        let mut left = patience_ns;
+        while !self.has_events() {
+            if left == 0 {
+                return false;
+            }
+            self.poll();
+            left = left.saturating_sub(self.info.costs.poll_ns.max(1));
+        }
+        true
     }
 
     /// Sends a frame that has no number. False if there is no room.

@@ -153,8 +153,9 @@ impl Ops {
         }
     }
 
+    /// Removes a completed operation that is not in the queue.
     #[inline(always)]
-    fn vacate(&mut self, id: OpId) -> Completion {
+    pub fn vacate(&mut self, id: OpId) -> Completion {
         let Slot { serial, next, op, .. } = &mut self.slots[id.slot as usize];
         debug_assert!(
             matches!(op.state, State::Done) && op.rare.is_none() && op.pins == 0 && op.rank == 0

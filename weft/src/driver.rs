@@ -92,6 +92,13 @@ impl Driver {
         self.progress_by(Engine::progress)
     }
 
+    /// Makes progress for a call that does nothing on its way out.
+    #[inline(never)]
+    pub fn progress_and_tell(&mut self) {
+        self.progress();
+        self.tell_user();
+    }
+
     /// Like [`progress`](Self::progress), with another of the engine's ways to make it.
     #[inline(always)]
     pub fn progress_by<T>(&mut self, progress: impl FnOnce(&mut Engine) -> T) -> T {

@@ -16,7 +16,7 @@ use std::{
 pub use peers::PeerInfo;
 use weft_core::{Error, ErrorKind, Result};
 use weft_link::Address;
-use weft_protocol::{Cancel, Completion, Engine, OpId, PeerId, Stats, Ticket};
+use weft_protocol::{Cancel, Completion, Engine, OpId, PeerId, Polled, Stats, Ticket};
 
 use crate::{
     Fabric,
@@ -214,8 +214,13 @@ impl Endpoint {
     pub fn poll(&mut self) -> Option<Completion> {
         let mut entry = self.enter_quietly();
         if !entry.engine.has_completion() {
-            entry.progress();
-            entry.tell_user();
+            match entry.engine.receive_at_once(1) {
+                Polled::Received(receive, envelope) => {
+                    return Some(entry.engine.take_received(receive, envelope));
+                }
+                Polled::Idle => return None,
+                Polled::Other => entry.progress_and_tell(),
+            }
         }
         entry.engine.completion()
     }
