@@ -6,6 +6,7 @@
 //! that carries its own registrations. Everything fails with an [`Error`].
 
 mod buffer;
+mod cache;
 mod endpoint;
 mod error;
 mod info;
@@ -16,6 +17,7 @@ mod region;
 mod setting;
 
 pub use buffer::{Allocation, Buffer, zeroed};
+pub use cache::{copy_part, prefetch};
 pub use endpoint::{Blob, ConnId, Endpoint, Posted, Route, Token};
 pub use error::{Error, ErrorKind, Result};
 pub use info::{Capabilities, Costs, Info, Limits, Reach};

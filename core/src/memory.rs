@@ -102,12 +102,17 @@ impl Memory {
         Self::Vectored(Box::new(Vectored { ends: ends.collect(), writable, pieces }))
     }
 
-    /// Its size in bytes.
+    /// Its size in bytes. No reference to them is made.
     #[inline]
     pub fn len(&self) -> usize {
         match self {
+            Self::Empty => 0,
+            Self::Vec(bytes) => bytes.len(),
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Buffer(buffer) => buffer.range().len(),
+            Self::Shared(buffer) => buffer.range().len(),
+            Self::Raw(raw) => raw.range.len(),
             Self::Vectored(all) => all.ends.last().copied().unwrap_or(0),
-            _ => self.as_slice().map_or(0, <[u8]>::len),
         }
     }
 

@@ -211,6 +211,9 @@ impl Engine {
     }
 
     fn handle_events(&mut self, index: usize) {
+        if self.posted.is_cold() && self.rails[index].cursor == 0 {
+            self.fetch_receives(index);
+        }
         loop {
             let rail = &mut self.rails[index];
             let Some(&packet) = rail.events.packets.get(rail.cursor) else { break };

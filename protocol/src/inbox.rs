@@ -2,7 +2,7 @@
 
 use std::{ptr::NonNull, time::Duration};
 
-use weft_core::ConnId;
+use weft_core::{ConnId, copy_part};
 
 use crate::{
     Engine, OpId,
@@ -103,13 +103,17 @@ impl Engine {
             }
         }
         self.counters.bytes_copied_in += packet.len() as u64;
+        let whole = match self.peers[p].inbox.sink {
+            Some(Sink { target: Target::Op(op, _), .. }) => self.ops[op].envelope.len,
+            _ => 0,
+        };
         loop {
             let (room, most) =
                 self.sink_room(p).ok_or(Violation("sent a packet longer than its frame"))?;
             let len = packet.len().min(most);
             if let Some(room) = room {
                 // SAFETY: `room` is writable for `most` bytes, and is not the provider's memory.
-                unsafe { room.copy_from_nonoverlapping(NonNull::from(packet).cast(), len) };
+                unsafe { copy_part(packet[..len].into(), room, whole) };
             }
             self.advance_sink(p, len)?;
             packet = &packet[len..];

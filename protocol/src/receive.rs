@@ -10,9 +10,10 @@ use crate::{
     inbox::Target,
     matching::Match,
     op::{Receiving, State},
+    rail::Use,
     send::copy_small,
     store::Payload,
-    wire::Exported,
+    wire::{Exported, eager},
 };
 
 impl Engine {
@@ -52,6 +53,21 @@ impl Engine {
         self.posted.push(selector, op);
         if self.probes.is_busy() {
             self.note_receive(&selector.spill(), op);
+        }
+    }
+
+    /// Starts fetching the receives for a batch of packets, so that their cache misses overlap.
+    #[inline(never)]
+    pub(crate) fn fetch_receives(&self, index: usize) {
+        let rail = &self.rails[index];
+        for packet in &rail.events.packets {
+            // SAFETY: the provider has not been polled or armed since it reported the packet.
+            if let Some((tag, _)) = eager::plain(unsafe { packet.bytes.as_ref() })
+                && let Use::Live(p) = rail.use_of(packet.conn)
+                && let Some((op, _)) = self.posted.oldest_indexed(self.peers[p].id, tag)
+            {
+                self.ops.prefetch(op);
+            }
         }
     }
 

@@ -40,6 +40,8 @@ pub(crate) struct Log {
     /// Their heads and copied bodies, end to end, in full chunks and then the open one.
     full: VecDeque<Vec<u8>>,
     open: Vec<u8>,
+    /// How much of the open one is in use. Chunks keep their lengths, so that room needs no zeroing.
+    used: usize,
     /// How many bytes at the front of the first chunk have been acknowledged.
     released: usize,
     spares: Vec<Vec<u8>>,
@@ -64,37 +66,46 @@ impl Log {
         !self.kept.is_empty()
     }
 
-    #[inline(always)]
     pub fn copy(&mut self, head: &[u8], body: &[u8]) {
-        self.append(Shape { head: head.len() as u32, body: body.len() as u32 }, head, body);
+        let (front, back) = self.room(head.len(), body.len());
+        front.copy_from_slice(head);
+        back.copy_from_slice(body);
+    }
+
+    /// Adds a frame, and returns the places to copy its head and its body to.
+    #[inline(always)]
+    pub fn room(&mut self, head: usize, body: usize) -> (&mut [u8], &mut [u8]) {
+        self.append(Shape { head: head as u32, body: body as u32 }, head + body).split_at_mut(head)
     }
 
     pub fn keep(&mut self, head: &[u8], body: Body) {
-        self.append(Shape { head: head.len() as u32, body: KEPT }, head, &[]);
+        self.append(Shape { head: head.len() as u32, body: KEPT }, head.len())
+            .copy_from_slice(head);
         self.size += body.owned();
         self.kept.push_back(body);
     }
 
     #[inline(always)]
-    fn append(&mut self, shape: Shape, head: &[u8], body: &[u8]) {
+    fn append(&mut self, shape: Shape, len: usize) -> &mut [u8] {
         match self.runs.back_mut() {
             Some((last, count)) if *last == shape => *count += 1,
             _ => self.runs.push_back((shape, 1)),
         }
-        let len = head.len() + body.len();
-        if self.open.capacity() - self.open.len() < len {
+        if self.open.len() < self.used + len {
             self.open_chunk(len);
         }
-        self.open.extend_from_slice(head);
-        self.open.extend_from_slice(body);
-        self.size += len;
+        let start = self.used;
+        (self.used, self.size) = (start + len, self.size + len);
+        &mut self.open[start..][..len]
     }
 
     #[inline(never)]
     fn open_chunk(&mut self, len: usize) {
-        let capacity = len.max(self.size.clamp(256, CHUNK));
-        let spare = self.spares.pop().filter(|spare| spare.capacity() >= capacity);
-        let chunk = spare.unwrap_or_else(|| Vec::with_capacity(capacity));
+        let size = len.max(self.size.clamp(256, CHUNK));
+        let spare = self.spares.pop().filter(|spare| spare.capacity() >= size);
+        let mut chunk = spare.unwrap_or_else(|| vec![0; size]);
+        chunk.resize(size.max(chunk.len()), 0);
+        self.open.truncate(std::mem::take(&mut self.used));
         self.full.push_back(std::mem::replace(&mut self.open, chunk));
     }
 
@@ -114,15 +125,13 @@ impl Log {
             }
         }
         while self.full.front().is_some_and(|chunk| chunk.len() <= self.released)
-            && let Some(mut chunk) = self.full.pop_front()
+            && let Some(chunk) = self.full.pop_front()
         {
             self.released -= chunk.len();
-            chunk.clear();
             self.spares.push(chunk);
         }
         if self.runs.is_empty() {
-            self.open.clear();
-            self.released = 0;
+            (self.used, self.released) = (0, 0);
         }
         self.trim_at = None;
     }

@@ -33,24 +33,21 @@ impl Engine {
         }
         let Some(path) = &peer.path else { return false };
         let endpoint = self.rails[path.rail].endpoint();
-        let head = || {
-            let mut head = [0; 24];
-            eager::put(&mut head, tag, bytes.len());
-            head
-        };
         if len <= IN_PLACE {
             let Some(room) = endpoint.reserve(path.conn, len) else { return false };
-            let (head, body) = room.split_at_mut(head_len);
-            eager::put(head, tag, bytes.len());
-            copy_small(body, bytes);
+            put_message(room.split_at_mut(head_len), tag, bytes);
             endpoint.commit(path.conn, len);
-        } else if !endpoint.send(path.conn, &head()[..head_len], bytes) {
-            return false;
+        } else {
+            let mut head = [0; 24];
+            eager::put(&mut head, tag, bytes.len());
+            if !endpoint.send(path.conn, &head[..head_len], bytes) {
+                return false;
+            }
         }
         peer.purse.credit -= cost;
         peer.outbox.sent += 1;
         if let Some(log) = &mut peer.outbox.log {
-            log.copy(&head()[..head_len], bytes);
+            put_message(log.room(head_len, bytes.len()), tag, bytes);
         }
         self.counters.eager_sends += 1;
         self.counters.bytes_copied_out += bytes.len() as u64;
@@ -230,6 +227,12 @@ impl Engine {
         self.finish(id);
         Ok(())
     }
+}
+
+#[inline(always)]
+fn put_message((head, body): (&mut [u8], &mut [u8]), tag: Tag, bytes: &[u8]) {
+    eager::put(head, tag, bytes.len());
+    copy_small(body, bytes);
 }
 
 /// Copies between slices of one length, without a call where they are a few words.

@@ -5,7 +5,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use weft_core::Memory;
+use weft_core::{Memory, prefetch};
 
 use crate::{
     Completion, Envelope, OpId, Ticket,
@@ -88,6 +88,12 @@ impl Ops {
     pub fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
         self.get(id)?;
         Some(&mut self.slots[id.slot as usize].op)
+    }
+
+    /// Starts fetching an operation that is about to be used.
+    pub fn prefetch(&self, id: OpId) {
+        let slot = self.slots.as_ptr().wrapping_add(id.slot as usize).cast::<u8>();
+        (0..size_of::<Slot>() + 63).step_by(64).for_each(|at| prefetch(slot.wrapping_add(at)));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (OpId, &Op)> {

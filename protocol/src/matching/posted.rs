@@ -9,6 +9,8 @@ use crate::{OpId, PeerId, Selector, Space, Tag};
 
 /// Empty indexes beyond this many are freed.
 const SPARE_INDEXES: usize = 8;
+/// So many receives take about 2 MiB, which is as much as a core has to itself.
+const CACHED: usize = 8192;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Match {
@@ -49,6 +51,12 @@ impl Posted {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.fresh.is_empty() && self.indexed.is_empty()
+    }
+
+    /// Whether so many receives are indexed that those which messages find are unlikely to be cached.
+    #[inline(always)]
+    pub fn is_cold(&self) -> bool {
+        self.indexed.len() > CACHED
     }
 
     #[inline(always)]
@@ -104,7 +112,7 @@ impl Posted {
 
     /// The oldest indexed receive for a message, with the number of its index.
     #[inline(always)]
-    fn oldest_indexed(&self, peer: PeerId, tag: Tag) -> Option<(OpId, usize)> {
+    pub fn oldest_indexed(&self, peer: PeerId, tag: Tag) -> Option<(OpId, usize)> {
         let all = self.indexes.iter().enumerate();
         let heads =
             all.filter(|(_, index)| index.shape.space == tag.space).filter_map(|(at, index)| {

@@ -2,7 +2,7 @@
 
 use std::ptr::NonNull;
 
-use weft_core::RemoteSpan;
+use weft_core::{RemoteSpan, copy_part};
 
 use super::{Atomic, RemoteKey, Rights};
 use crate::{
@@ -77,8 +77,9 @@ impl Engine {
         let Some(from) = self.mapped(id, key, offset, into.len(), Rights::READ) else {
             return false;
         };
-        // SAFETY: the mapping holds that many bytes, and is another process's window.
-        unsafe { copy(from.as_ptr(), into.as_mut_ptr(), into.len()) };
+        let from = NonNull::slice_from_raw_parts(from, into.len());
+        // SAFETY: the mapped window holds that many bytes.
+        unsafe { copy(from, NonNull::from(into).cast(), 0) };
         true
     }
 
@@ -92,7 +93,7 @@ impl Engine {
             return false;
         };
         // SAFETY: as in `read_at_once`, and the window is writable.
-        unsafe { copy(from.as_ptr(), into.as_ptr(), from.len()) };
+        unsafe { copy(from.into(), into, 0) };
         true
     }
 
@@ -161,17 +162,17 @@ impl Engine {
 /// Copies to or from memory that another process uses too, in order with what came before and after.
 ///
 /// # Safety
-/// Both pointers are valid for `len` bytes.
+/// As for [`copy_part`].
 #[inline(always)]
-pub(super) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+pub(super) unsafe fn copy(from: NonNull<[u8]>, to: NonNull<u8>, whole: usize) {
     use std::sync::atomic::{Ordering, fence};
     fence(Ordering::Release);
     // SAFETY: the caller's promise.
     unsafe {
-        if len == 8 {
+        if from.len() == 8 {
             to.cast::<u64>().write_unaligned(from.cast::<u64>().read_unaligned());
         } else {
-            from.copy_to(to, len);
+            copy_part(from, to, whole);
         }
     }
     fence(Ordering::Acquire);

@@ -414,8 +414,9 @@ impl Engine {
                 self.tell(p, Frame::Modify { op: id, key: piece.key, offset, atomic })
             }
             (Action::Move(direction), Some(there), _) => {
+                let (reads, whole) = (direction == Direction::Read, self.ops[id].envelope.len);
                 // SAFETY: both hold `len` bytes, and the side that is written is writable.
-                unsafe { run((local.cast(), there, len), direction == Direction::Read) };
+                unsafe { run((local.cast(), there, len), reads, whole) };
                 answered = false;
             }
             (Action::Move(direction), None, Some(direct)) => {

@@ -162,7 +162,7 @@ impl Engine {
         };
         while let Some(task) = board.take(round, false, within) {
             // SAFETY: the task is within both memories, and nobody else has it.
-            unsafe { run(task, reads) };
+            unsafe { run(task, reads, total) };
             mine += 1;
         }
         let sharing = &mut self.peers[p].remote.sharing;
@@ -219,7 +219,7 @@ impl Engine {
         let mut helped = false;
         while let Some(task) = board.take(round, true, &mut within) {
             // SAFETY: the task is within both memories and the key's rights, and nobody else has it.
-            unsafe { run(task, reads) };
+            unsafe { run(task, reads, len) };
             helped = true;
         }
         if helped {
@@ -229,10 +229,16 @@ impl Engine {
     }
 }
 
+/// Copies one part of a request of `whole` bytes.
+///
 /// # Safety
 /// Both addresses are valid for the length, and the one that is copied to is writable.
-pub(super) unsafe fn run((local, window, len): (NonNull<u8>, NonNull<u8>, usize), reads: bool) {
+pub(super) unsafe fn run(
+    (local, window, len): (NonNull<u8>, NonNull<u8>, usize),
+    reads: bool,
+    whole: usize,
+) {
     let (from, to) = if reads { (window, local) } else { (local, window) };
     // SAFETY: the caller's promise.
-    unsafe { copy(from.as_ptr(), to.as_ptr(), len) };
+    unsafe { copy(NonNull::slice_from_raw_parts(from, len), to, whole) };
 }

@@ -6,7 +6,7 @@ use std::{
     sync::atomic::{Ordering, fence},
 };
 
-use weft_core::{Blob, ConnId, Error, ErrorKind, Packet, Result};
+use weft_core::{Blob, ConnId, Error, ErrorKind, Packet, Result, prefetch};
 
 use crate::{
     area::Area,
@@ -23,7 +23,7 @@ use crate::{
 
 /// The most packets that one poll takes from one connection.
 const BATCH: usize = 64;
-/// How much must arrive unanswered to count as a stream. Below it, the sender may be waiting.
+/// How many packets must arrive unanswered to count as a stream. Below it, the sender may be waiting.
 const STREAM: usize = 128;
 /// Packets of this size take so long to write that looking for the next costs the producer little.
 const CROWDED: usize = 24 << 10;
@@ -117,7 +117,7 @@ pub struct Connection {
     pub producer: Producer,
     pub consumer: Consumer,
     pub marks: Marks,
-    /// Roughly how many cache lines have arrived since the last send.
+    /// How many packets have arrived since the last send.
     heard: usize,
     /// How much of the bulk area the last packet that came alone took.
     answer: u32,
@@ -197,8 +197,8 @@ impl Connection {
             self.consumer.take(1, |bytes| {
                 if turns && bytes.len() > 24 {
                     let start = bytes.cast::<u8>().as_ptr();
-                    (0..bytes.len()).step_by(64).for_each(|at| cpu::fetch(start.wrapping_add(at)));
-                    cpu::fetch(start.wrapping_add(bytes.len() - 1));
+                    (0..bytes.len()).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
+                    prefetch(start.wrapping_add(bytes.len() - 1));
                 }
                 packets.push(Packet { conn, bytes });
             })?
@@ -211,9 +211,7 @@ impl Connection {
         if taken.packets == 1 {
             self.answer = taken.bulk;
         }
-        // One long message is no stream, so a packet counts for 16 lines at most.
-        let lines = taken.packets + (taken.bulk as usize / 64).min(15 * taken.packets);
-        self.heard = self.heard.saturating_add(lines);
+        self.heard = self.heard.saturating_add(taken.packets);
         let small = (taken.bulk as usize) < taken.packets * CROWDED;
         self.crowding = taken.caught_up && small && self.heard > STREAM;
         self.marks.busy = taken.packets > 0;

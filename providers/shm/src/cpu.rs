@@ -8,21 +8,11 @@ use std::{
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-/// Starts fetching the line at `address` for reading.
-#[inline(always)]
-pub fn fetch(address: *const u8) {
-    // SAFETY: a prefetch never faults and changes no memory.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    let _ = address;
-}
-
 /// Starts taking the line at `address` from other cores, so that a later store need not wait.
 #[inline(always)]
 pub fn claim(address: *const u8) {
-    // SAFETY: as in `fetch`. The 64-bit processors that lack the instruction ignore it.
+    // SAFETY: a prefetch never faults and changes no memory. The 64-bit processors that lack
+    // the instruction ignore it.
     #[cfg(target_arch = "x86_64")]
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));

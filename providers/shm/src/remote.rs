@@ -5,11 +5,12 @@
 
 use std::{
     io,
+    ops::Range,
     ptr::NonNull,
     sync::atomic::{Ordering, fence},
 };
 
-use weft_core::{Error, ErrorKind, RemoteSpan, Result};
+use weft_core::{Error, ErrorKind, RemoteSpan, Result, copy_part};
 
 use crate::{area::Area, heap::Heap, process::Process, segment::Segment, socket::Socket};
 
@@ -25,12 +26,25 @@ pub struct Remote {
     passed: u64,
     /// The peer's segments, by number.
     segments: Vec<Option<Segment>>,
+    /// The local addresses of the latest copies that each continued the one before.
+    run: Range<usize>,
+    /// How long the run before that was.
+    last_run: usize,
 }
 
 impl Remote {
     pub fn new(socket: Socket, closed: Area, process: Option<Process>) -> Self {
         let process = process.ok_or_else(|| unsupported("shm.cross_memory is off at one end"));
-        Self { socket, closed, process, reached: false, passed: 0, segments: Vec::new() }
+        Self {
+            socket,
+            closed,
+            process,
+            reached: false,
+            passed: 0,
+            segments: Vec::new(),
+            run: 0..0,
+            last_run: 0,
+        }
     }
 
     /// Whether the peer has closed. If so, all that it sent before is visible.
@@ -83,6 +97,18 @@ impl Remote {
         })
     }
 
+    /// Guesses the size of the transfer that `local` is part of. A long one comes in consecutive
+    /// parts, and the peer copies its other half.
+    #[inline]
+    fn whole(&mut self, local: NonNull<[u8]>) -> usize {
+        let start = local.addr().get();
+        if start != self.run.end {
+            (self.last_run, self.run.start) = (self.run.len(), start);
+        }
+        self.run.end = start + local.len();
+        2 * self.run.len().max(self.last_run)
+    }
+
     /// # Safety
     /// `into` is writable.
     #[inline]
@@ -91,7 +117,13 @@ impl Remote {
         let copied = unsafe {
             match from.key {
                 0 => self.through_kernel(|process| process.read(into, from.address)),
-                _ => self.map(from, into.len()).map(|from| from.copy_to(into.cast(), into.len())),
+                _ => self.map(from, into.len()).map(|from| {
+                    copy_part(
+                        NonNull::slice_from_raw_parts(from, into.len()),
+                        into.cast(),
+                        self.whole(into),
+                    );
+                }),
             }
         };
         // The peer reuses the memory only after it has closed, so an open connection vouches for
@@ -111,7 +143,7 @@ impl Remote {
         unsafe {
             match into.key {
                 0 => self.through_kernel(|process| process.write(from, into.address)),
-                _ => self.map(into, from.len()).map(|into| into.copy_from(from.cast(), from.len())),
+                _ => self.map(into, from.len()).map(|into| copy_part(from, into, self.whole(from))),
             }
         }
     }

@@ -357,7 +357,7 @@ impl Consumer {
     /// Keeps the place of a small next packet coming, so that it arrives with its record and not after.
     #[inline(always)]
     pub fn watch(&self, last: u32) {
-        lines(self.lane.bulk, self.next.bulk, watched(last)).for_each(cpu::fetch);
+        lines(self.lane.bulk, self.next.bulk, watched(last)).for_each(weft_core::prefetch);
     }
 
     /// Whether a record is waiting.

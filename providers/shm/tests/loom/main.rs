@@ -32,8 +32,6 @@ mod cpu {
     }
 
     pub fn claim(_: *const u8) {}
-
-    pub fn fetch(_: *const u8) {}
 }
 
 use std::{ptr::NonNull, sync::Arc};
