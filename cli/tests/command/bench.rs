@@ -93,7 +93,8 @@ fn options_that_cannot_be_met_are_refused() {
     for (words, cause) in [
         ("latncy", "possible values"),
         ("--sizes 8,lots", "such as 8, 4K or 1M"),
-        ("--sizes 1000000T", "allocating"),
+        // Its leader allocates before it looks at its peer, which may already have failed.
+        ("read --sizes 1000000T", "allocating"),
         ("matching --api blocking", "no blocking form"),
         ("read --touch", "drop --touch"),
         ("write --sizes 0", "1 or more"),
