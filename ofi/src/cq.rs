@@ -12,7 +12,7 @@ use crate::{
     call::{self, Close, Out, Result, ensure},
     domain::{Domain, Handle, Sink, State},
     info::ERROR_TEXT,
-    pace::linger,
+    pace::{GAP, linger},
     wait::{Deadline, Waiter, Watch},
 };
 
@@ -133,13 +133,34 @@ extern "C" fn control(cq: &Cq, command: c_int, out: Out<c_int>) -> c_int {
     call::status(|| Waiter::control(cq.own.as_deref(), command, out))
 }
 
+/// Polls on, where that has been paying, for a read that has fewer entries than its `count`.
 #[inline(never)]
-fn linger_on(state: &mut State, key: usize) {
-    let paid = linger(|| {
+fn top_up(state: &mut State, key: usize, count: usize, expecting: bool) {
+    let len = |state: &State| state.sinks.queues[key].entries.len();
+    let poll = |state: &mut State| {
+        let before = len(state);
         state.advance(Sink::Queue(key));
-        !state.sinks.queues[key].is_empty()
-    });
-    state.pace.lingered(paid);
+        len(state) > before
+    };
+    if len(state) == 0 && expecting && state.pace.lingering.is_due() {
+        let paid = linger(|| poll(state));
+        state.pace.lingering.settle(paid);
+    }
+    let has_room_for_more = |state: &State| {
+        let queue = &state.sinks.queues[key];
+        (1..count).contains(&queue.entries.len())
+            && queue.watch.ports.iter().any(|port| state.ports[*port].is_awaiting())
+    };
+    if has_room_for_more(state) && state.pace.gathering.is_due() {
+        let mut paid = false;
+        while (0..GAP).any(|_| poll(state)) {
+            paid = true;
+            if !has_room_for_more(state) {
+                break;
+            }
+        }
+        state.pace.gathering.settle(paid);
+    }
 }
 
 /// Moves entries to `out`, up to the first failure.
@@ -155,15 +176,18 @@ unsafe fn take<Format>(
     sources: *mut u64,
 ) -> Result<usize> {
     ensure(count == 0 || !out.is_null(), FI_EINVAL)?;
-    if count == 0 || state.sinks.queues[key].entries.len() <= count {
+    // A caller that takes one entry after each post would otherwise never make progress.
+    if count == 0 || state.sinks.queues[key].entries.len() < count.max(2) {
         state.poll(Sink::Queue(key));
     } else {
         state.pace.polled(true);
     }
-    if count > 0 && state.pace.should_linger(state.sinks.queues[key].is_empty()) {
-        linger_on(state, key);
+    let expecting = std::mem::take(&mut state.pace.expecting);
+    let mut entries = &mut state.sinks.queues[key].entries;
+    if entries.len() < count && (expecting || !entries.is_empty()) {
+        top_up(state, key, count, expecting);
+        entries = &mut state.sinks.queues[key].entries;
     }
-    let entries = &mut state.sinks.queues[key].entries;
     ensure(!entries.front().ok_or(FI_EAGAIN)?.failed(), FI_EAVAIL)?;
     let mut taken = 0;
     while let Some(entry) = entries.front().filter(|entry| taken < count && !entry.failed()) {
@@ -192,15 +216,18 @@ unsafe extern "C" fn readfrom<Format>(
     count: usize,
     sources: *mut u64,
 ) -> isize {
-    call::count(|| {
-        cq.domain().poll(
-            #[inline(always)]
-            |state| {
-                // SAFETY: both arrays have room for `count`.
-                unsafe { take(state, cq.key, out, count, sources) }
-            },
-        )
-    })
+    call::count(
+        #[inline(always)]
+        move || {
+            cq.domain().poll(
+                #[inline(always)]
+                move |state| {
+                    // SAFETY: both arrays have room for `count`.
+                    unsafe { take(state, cq.key, out, count, sources) }
+                },
+            )
+        },
+    )
 }
 
 unsafe extern "C" fn sread<Format>(

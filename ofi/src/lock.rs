@@ -22,13 +22,13 @@ pub struct Lock {
     mutex: Mutex<()>,
 }
 
-/// Stores a value when it is dropped, and releases what was written until then.
-struct Restore<'a>(&'a AtomicBool, bool);
+/// Clears a flag when it is dropped, and releases what was written until then.
+struct Lower<'a>(&'a AtomicBool);
 
-impl Drop for Restore<'_> {
+impl Drop for Lower<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.store(self.1, Release);
+        self.0.store(false, Release);
     }
 }
 
@@ -46,11 +46,10 @@ impl Lock {
         compiler_fence(SeqCst);
         // Acquires the end of the last control call.
         let held = self.contested.load(Acquire).then(|| self.step_back());
-        // In this order, so that the next holder of the mutex finds the mark gone.
-        (Restore(&self.inside, false), held)
+        (Lower(&self.inside), held)
     }
 
-    #[inline(never)]
+    #[cold]
     fn step_back(&self) -> MutexGuard<'_, ()> {
         self.inside.store(false, Release);
         self.mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -60,7 +59,7 @@ impl Lock {
     pub fn control(&self) -> impl Sized {
         let held = self.mutex.lock().unwrap_or_else(PoisonError::into_inner);
         // In this order, so that the flag is not cleared under the next holder of the mutex.
-        let held = (Restore(&self.contested, !self.biased), held);
+        let held = (self.biased.then(|| Lower(&self.contested)), held);
         if self.biased {
             self.contested.store(true, SeqCst);
             membarrier(MembarrierCommand::PrivateExpedited).expect("the process has registered");

@@ -1,8 +1,9 @@
 //! How a queue that is empty gets polled. MPI libraries never sleep, so the pace is ours to set.
 //!
 //! Their loops take far longer between two reads than a reply takes to cross shared memory, so the
-//! first empty read after a post lingers, for as long as that keeps paying. And they put more ranks
-//! on a host than it has cores, so a caller that finds nothing for long offers its core to others.
+//! first empty read after a post lingers, and a read that is not full gathers the rest of a burst,
+//! each for as long as that keeps paying. And they put more ranks on a host than it has cores, so a
+//! caller that finds nothing for long offers its core to others.
 
 use std::time::{Duration, Instant};
 
@@ -10,7 +11,9 @@ use std::time::{Duration, Instant};
 const LINGER: Duration = Duration::from_micros(8);
 /// The polls between two readings of the clock.
 const POLLS: u32 = 16;
-/// The most chances to linger that are passed up after one was in vain.
+/// The empty polls that end a burst.
+pub const GAP: u32 = 16;
+/// The most chances that are passed up after one was in vain.
 const MOST_SKIPPED: u32 = 255;
 /// Empty polls before a caller is taken to be waiting for a process that may need its core.
 const PATIENCE: u32 = 256;
@@ -19,13 +22,34 @@ const YIELD_EVERY: u32 = 16;
 
 #[derive(Default)]
 pub struct Pace {
-    /// Whether an operation was posted since a read last found something or lingered.
+    /// Whether an operation was posted since the last read.
     pub expecting: bool,
-    /// Doubles whenever lingering is in vain.
-    back_off: u32,
-    skipped: u32,
+    pub lingering: Bet,
+    pub gathering: Bet,
     /// How many polls in a row found no work.
     idle: u32,
+}
+
+/// Polling on in the hope of more, which is tried ever more rarely while it is in vain.
+#[derive(Default)]
+pub struct Bet {
+    back_off: u32,
+    skipped: u32,
+}
+
+impl Bet {
+    /// Notes a chance, and says whether to take it.
+    #[inline]
+    pub fn is_due(&mut self) -> bool {
+        self.skipped += 1;
+        self.skipped > self.back_off
+    }
+
+    pub fn settle(&mut self, paid: bool) {
+        self.back_off =
+            if paid { self.back_off / 2 } else { MOST_SKIPPED.min(2 * self.back_off + 1) };
+        self.skipped = if paid { self.back_off } else { 0 };
+    }
 }
 
 impl Pace {
@@ -38,22 +62,6 @@ impl Pace {
     #[inline]
     pub fn is_tired(&self) -> bool {
         self.idle >= PATIENCE && self.idle.is_multiple_of(YIELD_EVERY)
-    }
-
-    /// Notes a read, and says whether it should linger.
-    #[inline]
-    pub fn should_linger(&mut self, empty: bool) -> bool {
-        if !std::mem::take(&mut self.expecting) || !empty {
-            return false;
-        }
-        self.skipped += 1;
-        self.skipped > self.back_off
-    }
-
-    pub fn lingered(&mut self, paid: bool) {
-        self.back_off =
-            if paid { self.back_off / 2 } else { MOST_SKIPPED.min(2 * self.back_off + 1) };
-        self.skipped = if paid { self.back_off } else { 0 };
     }
 }
 
@@ -74,20 +82,16 @@ pub fn linger(mut found: impl FnMut() -> bool) -> bool {
 mod tests {
     use super::*;
 
-    fn lingers(pace: &mut Pace, posts: usize, pays: bool) -> usize {
-        let mut post_and_read = || {
-            pace.expecting = true;
-            pace.should_linger(true).then(|| pace.lingered(pays))
-        };
-        (0..posts).filter_map(|_| post_and_read()).count()
+    fn taken(bet: &mut Bet, chances: usize, pays: bool) -> usize {
+        let mut chance = || bet.is_due().then(|| bet.settle(pays));
+        (0..chances).filter_map(|_| chance()).count()
     }
 
     #[test]
-    fn lingering_goes_on_only_while_it_pays() {
-        let mut pace = Pace::default();
-        assert_eq!(lingers(&mut pace, 1000, true), 1000);
-        assert!(!pace.should_linger(true), "nothing was posted");
-        assert!(lingers(&mut pace, 10_000, false) < 50);
-        assert!(lingers(&mut pace, 1000, true) > 700);
+    fn polling_on_continues_only_while_it_pays() {
+        let mut bet = Bet::default();
+        assert_eq!(taken(&mut bet, 1000, true), 1000);
+        assert!(taken(&mut bet, 10_000, false) < 50);
+        assert!(taken(&mut bet, 1000, true) > 700);
     }
 }

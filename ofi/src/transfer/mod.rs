@@ -117,6 +117,13 @@ impl Port {
         queues.chain(self.counters.into_iter().flatten().map(Sink::Counter))
     }
 
+    /// Whether any operation is under way, other than the standing receives.
+    #[inline]
+    pub fn is_awaiting(&self) -> bool {
+        self.operations.len()
+            > usize::from(self.multi.is_busy()) + usize::from(self.takes_notices())
+    }
+
     /// Posts the one `weft` operation that a receive of some `kind` consists of.
     #[inline(always)]
     fn post(

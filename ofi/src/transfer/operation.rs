@@ -37,36 +37,54 @@ pub(super) struct Operation {
     pub kind: Kind,
     /// What to cancel, if it can be cancelled.
     pub id: Option<OpId>,
+    /// While it is vacant, the key of the next that is.
+    next: usize,
 }
 
 /// Not a `Slab`, whose moving of whole entries is a good part of what a small message costs.
 #[derive(Default)]
 pub(super) struct Operations {
     all: Vec<Operation>,
-    free: Vec<usize>,
+    /// The first vacant key, or the length of `all`.
+    vacant: usize,
+    len: usize,
 }
 
 impl Operations {
     #[inline(always)]
     pub fn insert(&mut self, report: Report, kind: Kind) -> (u64, &mut Operation) {
-        let key = self.free.pop().unwrap_or_else(|| self.grow());
+        let key = self.vacant;
+        if key >= self.all.len() {
+            self.grow();
+        }
         let operation = &mut self.all[key];
+        (self.vacant, self.len) = (operation.next, self.len + 1);
         (operation.report, operation.kind) = (report, kind);
         (key as u64, operation)
     }
 
     #[cold]
-    fn grow(&mut self) -> usize {
+    fn grow(&mut self) {
         let report = Report { context: 0, flags: 0 };
-        self.all.push(Operation { report, kind: Kind::Receive, id: None });
-        self.all.len() - 1
+        self.all.push(Operation {
+            report,
+            kind: Kind::Receive,
+            id: None,
+            next: self.all.len() + 1,
+        });
     }
 
     #[inline(always)]
     pub fn remove(&mut self, key: usize) -> Report {
-        self.free.push(key);
-        self.all[key].id = None;
-        self.all[key].report
+        let operation = &mut self.all[key];
+        (operation.id, operation.next) = (None, self.vacant);
+        (self.vacant, self.len) = (key, self.len - 1);
+        operation.report
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
     }
 
     /// Those that can be cancelled.

@@ -26,6 +26,8 @@ pub const CALLS: &fi_ops_rma = table!(fi_ops_rma {
 
 /// Where a write's CQ data travels: in the write's notice, whose tag is the length.
 const NOTICES: Space = Space(16);
+/// The flags of a notice's entry.
+const NOTICED: u64 = FI_RMA | FI_REMOTE_WRITE;
 
 #[derive(Clone, Copy)]
 enum Access {
@@ -144,12 +146,17 @@ forms! {
 }
 
 impl Port {
-    /// Posts the receive for the next write with CQ data, if there is somewhere to report one.
+    /// Whether peers may write with CQ data, and there is somewhere to report that.
+    #[inline]
+    pub(super) fn takes_notices(&self) -> bool {
+        self.caps & NOTICED == NOTICED && self.rx.queue.is_some()
+    }
+
+    /// Posts the receive for the next write with CQ data.
     pub fn await_notice(&mut self) {
-        const WHAT: u64 = FI_RMA | FI_REMOTE_WRITE;
-        if self.caps & WHAT == WHAT && self.rx.queue.is_some() {
+        if self.takes_notices() {
             self.post(
-                Report { context: 0, flags: WHAT | FI_COMPLETION },
+                Report { context: 0, flags: NOTICED | FI_COMPLETION },
                 Kind::Notice,
                 |weft, key| weft.post_recv(Selector::ANY.in_space(NOTICES), Memory::Empty, key),
             );
