@@ -87,10 +87,13 @@ impl Queues {
     #[inline]
     fn complete(&mut self, index: usize) {
         let entry = &self.batch[index];
-        let (id, len, number) = (RequestId::unpack(entry.wr_id), entry.byte_len, entry.qp_num);
+        let (id, number) = (RequestId::unpack(entry.wr_id), entry.qp_num);
         if entry.status != IBV_WC_SUCCESS {
             return self.complete_badly(id, entry.status, number);
         }
+        // A peer's write with immediate data also takes a receive, and reports a length that went
+        // elsewhere and may exceed the buffer. No Weft posts one, so it counts as an empty packet.
+        let len = if entry.opcode == sys::ibv_wc_opcode::IBV_WC_RECV { entry.byte_len } else { 0 };
         let counters = &mut self.ledger.counters;
         match id {
             RequestId::Send { wire, count } => {

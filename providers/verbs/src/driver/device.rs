@@ -7,7 +7,7 @@ use std::{
     path::PathBuf,
     ptr::NonNull,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError, Weak,
+        Arc, Mutex, MutexGuard, Once, PoisonError, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -171,6 +171,18 @@ fn megabits(width: u8, speed: u8) -> u32 {
         * decode(speed, &[2_500, 5_000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000])
 }
 
+/// Before Linux 5.12 a fork would move the parent off its pinned pages, unless they are kept out of
+/// the child. That also takes their neighbours from the child, so it is a last resort.
+fn prepare_for_fork() {
+    static ONCE: Once = Once::new();
+    // SAFETY: `ibv_fork_init` takes no lock, so it runs once, and before we register any memory.
+    ONCE.call_once(|| unsafe {
+        if sys::ibv_is_fork_initialized() != sys::IBV_FORK_UNNEEDED && sys::ibv_fork_init() != 0 {
+            tracing::warn!("forking is unsafe for RDMA on this kernel; set RDMAV_FORK_SAFE=1");
+        }
+    });
+}
+
 pub(super) struct Device {
     pd: NonNull<sys::ibv_pd>,
     /// Kept here and not in each [`Region`], so that a lost device closes while regions remain.
@@ -183,7 +195,7 @@ pub(super) struct Device {
     context: Context,
 }
 
-// SAFETY: libibverbs is thread-safe, and the pointers are only handed to it.
+// SAFETY: libibverbs is thread-safe, and we read only fields of its objects that never change.
 unsafe impl Send for Device {}
 // SAFETY: as above.
 unsafe impl Sync for Device {}
@@ -208,15 +220,7 @@ impl Device {
             return Err(failure.unwrap_or_else(|| Error::new(ErrorKind::Unsupported, absent)));
         }
         let best = choice::best_port(&ports, wish)?;
-        // Before Linux 5.12 a fork would move the parent off its pinned pages, unless they are kept
-        // out of the child. That also takes their neighbours from the child, so it is a last resort.
-        // SAFETY: neither call has a precondition.
-        unsafe {
-            if sys::ibv_is_fork_initialized() != sys::IBV_FORK_UNNEEDED && sys::ibv_fork_init() != 0
-            {
-                tracing::warn!("forking is unsafe for RDMA on this kernel; set RDMAV_FORK_SAFE=1");
-            }
-        }
+        prepare_for_fork();
         let (context, largest_message) = (contexts.swap_remove(owners[best].0), owners[best].1);
         // SAFETY: the context is open.
         let pd = sys::made(unsafe { sys::ibv_alloc_pd(context.raw.as_ptr()) })

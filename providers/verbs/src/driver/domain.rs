@@ -115,6 +115,15 @@ impl Plan {
         Shape { purpose, sends: self.depth, receives, inline }
     }
 
+    /// The error for registrations, transfers and lanes, which need a reliable connection.
+    #[inline]
+    pub fn refuse_if_datagrams(&self) -> Result<()> {
+        match self.mode {
+            Mode::Ud => Err(Error::new(ErrorKind::Unsupported, "verbs:ud only carries packets")),
+            Mode::Rc | Mode::Srq => Ok(()),
+        }
+    }
+
     /// How many bytes of each send are the provider's own.
     #[inline]
     pub fn prefix(&self) -> usize {
@@ -224,9 +233,7 @@ impl Domain for VerbsDomain {
         range: NonNull<[u8]>,
         access: Access,
     ) -> Result<Box<dyn MemoryRegion>> {
-        if self.0.plan.mode == Mode::Ud {
-            return Err(Error::new(ErrorKind::Unsupported, "verbs:ud only carries packets"));
-        }
+        self.0.plan.refuse_if_datagrams()?;
         let charge = Charge::new(&self.0, range)?;
         // SAFETY: the caller's promise.
         let region = unsafe { self.0.device()?.register(range, access)? };

@@ -111,9 +111,7 @@ impl VerbsEndpoint {
     /// `span` as the device names it, or `None` if it is empty.
     fn piece(&self, span: Span<'_>, limit: usize) -> Result<Option<sys::ibv_sge>> {
         let (addr, len) = (span.range.as_ptr().expose_provenance() as u64, span.range.len());
-        if self.shared.plan.mode == Mode::Ud {
-            return Err(Error::new(ErrorKind::Unsupported, "verbs:ud only carries packets"));
-        }
+        self.shared.plan.refuse_if_datagrams()?;
         if len > limit {
             let why = format!("{len} bytes are more than the {limit} that one request carries");
             return Err(Error::new(ErrorKind::Invalid, why));
@@ -174,9 +172,7 @@ unsafe impl Endpoint for VerbsEndpoint {
     }
 
     fn offer_lane(&mut self, route: &Route) -> Result<(ConnId, Blob)> {
-        if self.shared.plan.mode == Mode::Ud {
-            return Err(Error::new(ErrorKind::Unsupported, "verbs:ud only carries packets"));
-        }
+        self.shared.plan.refuse_if_datagrams()?;
         if self.lanes == self.shared.info.limits.lanes {
             let why = format!("all {} lanes are in use; raise verbs.lanes", self.lanes);
             return Err(Error::new(ErrorKind::Exhausted, why));
@@ -217,7 +213,11 @@ unsafe impl Endpoint for VerbsEndpoint {
     fn commit(&mut self, conn: ConnId, len: usize) {
         if let Some(queues) = &mut self.queues {
             let conn = &mut self.conns[conn.index()];
-            conn.sent = Some(queues.push(conn.send(queues.plan.prefix() + len, None, None)));
+            let len = queues.plan.prefix() + len;
+            // Otherwise a safe call could have libibverbs read memory that is not ours.
+            let reserved = conn.state == State::Open && queues.has_staged(conn.wire, len);
+            assert!(reserved, "a commit must follow the reserve of its bytes");
+            conn.sent = Some(queues.push(conn.send(len, None, None)));
         }
     }
 

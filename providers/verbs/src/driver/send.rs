@@ -68,6 +68,8 @@ pub(super) struct Chain {
     wire: usize,
     /// The send buffer of the request that is being filled in, unless it is inline.
     buffer: Option<u32>,
+    /// How many bytes were staged for that request.
+    room: usize,
 }
 
 impl Chain {
@@ -79,6 +81,7 @@ impl Chain {
             len: 0,
             wire: 0,
             buffer: None,
+            room: 0,
         })
     }
 }
@@ -103,7 +106,7 @@ impl Queues {
             self.flush();
             self.chain.wire = wire;
         }
-        self.chain.buffer = None;
+        (self.chain.buffer, self.chain.room) = (None, 0);
         let full = self.wires[wire].sends.is_full();
         self.refused |= full;
         !full
@@ -123,7 +126,14 @@ impl Queues {
         };
         let addr = start.as_ptr().expose_provenance() as u64;
         self.chain.pieces[self.chain.len][0] = sys::ibv_sge { addr, length: 0, lkey };
+        self.chain.room = len;
         Some(start)
+    }
+
+    /// Whether the next request is for `wire`, and has `len` bytes staged.
+    #[inline]
+    pub fn has_staged(&self, wire: usize, len: usize) -> bool {
+        self.chain.wire == wire && (1..=self.chain.room).contains(&len)
     }
 
     /// A wire may hold as many send buffers as it leaves free, so that one whose peer has stalled
@@ -192,7 +202,7 @@ impl Queues {
         entry.send_flags = flags;
         entry.imm_data_invalidated_rkey_union.imm_data = request.label.to_be();
         entry.wr = request.target;
-        chain.len += 1;
+        (chain.len, chain.room) = (chain.len + 1, 0);
         sends.posted
     }
 
@@ -207,6 +217,7 @@ impl Queues {
     fn post_chain(&mut self) {
         let chain = &mut *self.chain;
         let (len, wire) = (std::mem::take(&mut chain.len), chain.wire);
+        chain.room = 0;
         let Some(qp) = &self.wires[wire].qp else { return };
         let mut first = ptr::null_mut();
         for (request, pieces) in chain.requests[..len].iter_mut().zip(&mut chain.pieces).rev() {

@@ -35,10 +35,10 @@ unsafe extern "C" {
     ) -> isize;
 }
 
-/// A C structure of numbers and pointers, for which all zeros is a value.
+/// A C structure of numbers and pointers.
 ///
 /// # Safety
-/// That is so.
+/// All zeros is a value of the type.
 pub(super) unsafe trait Plain: Sized {
     #[inline]
     fn zero() -> Self {

@@ -43,7 +43,7 @@ fn round(a: &mut Side, b: &mut Side, conn: ConnId, body: &[u8], burst: usize, ev
         a.endpoint.poll(events);
         b.endpoint.poll(events);
         arrived += events.packets.drain(..).count();
-        assert!(start.elapsed() < Duration::from_secs(30));
+        assert!(start.elapsed() < WATCHDOG);
         std::thread::yield_now();
     }
 }

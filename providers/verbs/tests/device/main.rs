@@ -3,6 +3,8 @@
 
 mod cost;
 mod faults;
+#[cfg(any(feature = "verbs", feature = "verbs-linked"))]
+mod malformed;
 mod resources;
 mod rig;
 mod traffic;

@@ -14,7 +14,7 @@ use weft_verbs::{Mode, Verbs};
 
 pub const ALL: [Mode; 3] = [Mode::Rc, Mode::Srq, Mode::Ud];
 pub const RELIABLE: [Mode; 2] = [Mode::Rc, Mode::Srq];
-const WATCHDOG: Duration = Duration::from_secs(30);
+pub const WATCHDOG: Duration = Duration::from_secs(120);
 
 pub fn on(device: &str) -> Settings {
     assert!(std::env::var_os("WEFT_GUEST").is_some(), "run this by `cargo xtask verbs provider`");

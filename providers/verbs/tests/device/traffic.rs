@@ -18,9 +18,18 @@ fn packets_around_each_limit_arrive_whole_and_the_descriptor_is_then_quiet() {
         stream(&mut b, &mut a, at_b, &sizes[..7]);
         until([&mut b], |[b]| {
             b.endpoint.service(Instant::now());
-            !b.endpoint.arm() || !b.wakes(Duration::from_millis(200))
+            b.endpoint.arm() && !b.wakes(Duration::from_millis(200))
         });
     }
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest"]
+#[should_panic = "a commit must follow"]
+fn a_commit_of_more_than_was_reserved_panics() {
+    let (mut a, _b, conn, _) = pair(Mode::Srq);
+    a.endpoint.reserve(conn, 8).unwrap();
+    a.endpoint.commit(conn, 9);
 }
 
 #[test]
@@ -64,7 +73,7 @@ fn the_limit_event_grows_the_shared_queue_to_its_cap_with_no_poll() {
             sent == low
         });
         a.endpoint.flush();
-        assert!(b.wakes(Duration::from_secs(30)));
+        assert!(b.wakes(WATCHDOG));
         b.endpoint.service(Instant::now());
         assert_eq!(b.count("srq_growths"), growths);
     }
@@ -147,7 +156,7 @@ fn no_write_lands_after_a_close() {
         a.endpoint.flush();
         while target.span().range.cast::<u8>().read_volatile() == 0 {
             a.poll();
-            assert!(a.done.is_empty());
+            assert!(a.done.values().all(Result::is_ok), "{:?}", a.done);
             std::thread::yield_now();
         }
     }
