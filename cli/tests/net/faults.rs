@@ -48,8 +48,11 @@ pub fn cat_is_exact_through_100_resets() {
         }
     });
 
-    let mut connections = 0;
-    for round in 0..100 {
+    // A round may find that the last one's aftermath has ended a connection for it, so count.
+    let (mut round, mut connections) = (0, 0);
+    let resets = || here.resets().max(there.resets());
+    while round < 100 || connections < 200 || resets() < 100 {
+        assert!(round < 200, "{connections} connections, {} resets", resets());
         let before = checked.load(Relaxed);
         wait_until("data flows over a data and a control connection", || {
             assert!(!reader.is_finished(), "the stream ended in round {round}");
@@ -62,18 +65,15 @@ pub fn cat_is_exact_through_100_resets() {
             host.firewall(&[RESET.into()]);
             host.firewall(&[]);
         }
+        round += 1;
     }
     enough.store(true, Relaxed);
     assert!(source.succeeds() && sink.succeeds());
     reader.join().unwrap();
     let blocks = writer.join().unwrap();
     assert_eq!(checked.load(Relaxed), blocks);
-    let resets = here.resets().max(there.resets());
-    assert!(connections >= 200 && resets >= 100, "{connections} connections, {resets} resets");
-    print!(
-        "{} MB, {connections} connections ended, {resets} resets ",
-        blocks * BLOCK as u64 / 1_000_000
-    );
+    let megabytes = blocks * BLOCK as u64 / 1_000_000;
+    print!("{megabytes} MB, {connections} connections ended, {} resets ", resets());
 }
 
 /// An actor on each host, connected.
@@ -94,10 +94,9 @@ pub fn a_vanished_host_fails_its_operations_and_no_others() {
     couples.iter_mut().zip(&orders).for_each(|((near, _), order)| near.tell(order));
     for (near, _) in &mut couples {
         let reply = near.reply();
-        assert!(reply.starts_with("PeerLost") && reply.contains("FABRIC_PEER_TIMEOUT"), "{reply}");
+        assert!(reply.starts_with("PeerLost"), "{reply}");
+        assert!(reply.contains("FABRIC_PEER_TIMEOUT (4s)"), "{reply}");
     }
-    // The default would be 30 s.
-    assert!(start.elapsed() < Duration::from_secs(15));
     print!("noticed in {:.1?} of 4s ", start.elapsed());
 
     let (survivor, mut neighbour) = (&mut couples[0].0, here.actor(&[]));
@@ -124,7 +123,7 @@ pub fn a_far_peer_that_is_stopped_past_the_time_out_loses_nothing() {
     let (here, there) = Host::pair();
     let (mut near, mut far) = couple(&here, &there, &[SHORT_TIME_OUT]);
     let mut newcomer = here.actor(&[SHORT_TIME_OUT]);
-    far.process.signal(libc::SIGSTOP);
+    far.process.stop();
     near.tell(&format!("send 4 {LARGE}"));
     newcomer.tell(&format!("connect {}", far.address));
     thread::sleep(Duration::from_secs(9));

@@ -8,6 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::process::{Pid, WaitOptions, waitpid};
+
 use crate::actor::Actor;
 
 pub const WATCHDOG: Duration = Duration::from_secs(60);
@@ -33,6 +35,13 @@ impl Process {
     pub fn signal(&self, signal: i32) {
         // SAFETY: `kill` takes no pointer, and the child has not been reaped.
         assert_eq!(unsafe { libc::kill(self.0.id().cast_signed(), signal) }, 0);
+    }
+
+    /// Returns once all its threads have stopped, which the signal alone does not mean.
+    pub fn stop(&self) {
+        self.signal(libc::SIGSTOP);
+        let stopped = waitpid(Some(Pid::from_child(&self.0)), WaitOptions::UNTRACED);
+        assert!(stopped.unwrap().unwrap().1.stopped());
     }
 
     pub fn succeeds(&mut self) -> bool {
