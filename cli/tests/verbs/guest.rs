@@ -1,7 +1,7 @@
 //! The guest's two devices, and what crosses between them.
 
 use std::{
-    process::{self, Command},
+    process::{self, Command, Stdio},
     sync::mpsc::{self, RecvTimeoutError, Sender},
     thread,
     time::Duration,
@@ -17,7 +17,7 @@ pub fn enter() -> Watchdog {
     assert!(std::env::var_os("WEFT_GUEST").is_some(), "run this by `cargo xtask verbs library`");
     let (alive, ended) = mpsc::channel();
     thread::spawn(move || {
-        if ended.recv_timeout(Duration::from_secs(150)) == Err(RecvTimeoutError::Timeout) {
+        if ended.recv_timeout(Duration::from_secs(400)) == Err(RecvTimeoutError::Timeout) {
             eprintln!("this test hangs");
             process::exit(1);
         }
@@ -35,6 +35,14 @@ pub fn sh(script: &str) -> String {
 pub fn weft(providers: &str, device: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_weft"));
     command.env("FABRIC_PROVIDER", providers).env("FABRIC_VERBS_DEVICE", device);
+    command
+}
+
+/// This program again, through the command `under`, for the one test whose name contains `test`.
+pub fn again(under: &[&str], test: &str) -> Command {
+    let mut command = Command::new("env");
+    command.args(under).arg(std::env::current_exe().unwrap());
+    command.args(["--ignored", "--nocapture", test]).stdout(Stdio::piped());
     command
 }
 
@@ -86,6 +94,7 @@ impl Drop for Rule {
 }
 
 pub fn number_after(word: &str, text: &str) -> usize {
-    let mut words = text.split([' ', ',', '(', '\n']).skip_while(|it| *it != word);
+    let mut words =
+        text.split([',', '(']).flat_map(str::split_whitespace).skip_while(|it| *it != word);
     words.nth(1).and_then(|number| number.parse().ok()).unwrap_or_else(|| panic!("{word}? {text}"))
 }

@@ -4,4 +4,5 @@
 mod benchmarks;
 mod faults;
 mod guest;
+mod routes;
 mod zero_copy;

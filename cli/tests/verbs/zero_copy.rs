@@ -1,6 +1,6 @@
 //! The paths that skip a copy, shown by their counters, and the registrations behind them.
 
-use std::{collections::HashSet, env, process::Command, thread};
+use std::{collections::HashSet, env, fs, thread, time::Duration};
 
 use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, waitpid};
 use weft::{Atomic, AtomicOp, Buffer, ChannelId, Endpoint, Memory, OpId, PeerId, Rights};
@@ -30,7 +30,6 @@ fn finish(endpoint: &mut Endpoint, op: OpId) -> (Memory, usize) {
     (done.memory, done.envelope.len)
 }
 
-/// Opens a lane, and lets the frames that did so be acknowledged.
 fn lane(endpoint: &mut Endpoint, peer: PeerId) -> ChannelId {
     let channel = endpoint.open_channel(peer, 1, LARGEST).unwrap();
     while endpoint.is_lane(channel).unwrap().is_none() {
@@ -39,7 +38,6 @@ fn lane(endpoint: &mut Endpoint, peer: PeerId) -> ChannelId {
     }
     assert_eq!(endpoint.is_lane(channel).unwrap(), Some(true));
     endpoint.flush(peer).unwrap();
-    thread::sleep(std::time::Duration::from_millis(500));
     channel
 }
 
@@ -56,6 +54,8 @@ fn a_channel_message_of_any_size_is_one_work_request_with_no_copy_and_no_control
             let at_b = scope.spawn(|| lane(&mut b, to_a));
             (lane(&mut a, to_b), at_b.join().unwrap())
         });
+        // Each may have answered the other after its own flush. Now nothing awaits acknowledgement.
+        a.flush(to_b).and_then(|()| b.flush(to_a)).unwrap();
         let mut receiver = [0; 5];
         let sender = growth(&mut a, COUNTS, |a| {
             receiver = growth(&mut b, COUNTS, |b| {
@@ -96,9 +96,8 @@ fn a_channel_message_lands_in_either_order_while_the_side_that_came_first_is_sto
         return;
     }
     let mut parent = endpoint(config("verbs:srq", "rxe0"));
-    let mut child = Command::new(env::current_exe().unwrap());
-    child.args(["--ignored", "came_first_is_stopped"]).env(PARENT, parent.address().to_string());
-    let child = child.stdout(std::process::Stdio::piped()).spawn().unwrap();
+    let address = parent.address().to_string();
+    let child = again(&[], "came_first_is_stopped").env(PARENT, address).spawn().unwrap();
     let (pid, peer) = (Pid::from_child(&child), parent.accept().unwrap());
     let channel = lane(&mut parent, peer);
     for sends in [false, true] {
@@ -163,6 +162,35 @@ fn a_new_buffer_at_a_freed_ones_address_sends_its_own_bytes() {
         });
         assert!(addresses.len() < 4, "no address came back");
         assert_eq!(registrations, if policy == "per-operation" { 8 } else { 4 });
+    }
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest"]
+fn prediction_unpins_a_recurring_buffer_and_pins_it_again_before_its_use() {
+    let _watchdog = enter();
+    let mut a = endpoint(config("verbs:srq", "rxe0").set("registration", "predictive").unwrap());
+    let mut b = endpoint(config("verbs:srq", "rxe1"));
+    let to_b = a.connect(&b.address()).unwrap();
+    let pinned = || {
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        number_after("VmPin:", &status) << 10
+    };
+    let mut buffer = Buffer::zeroed(LARGEST);
+    // How many uses it takes to earn the forecast's trust depends on how evenly the host runs.
+    for uses in 1.. {
+        let mut least = usize::MAX;
+        let counts = growth(&mut a, ["registrations", "registrations_inline"], |a| {
+            for _ in 0..10 {
+                thread::sleep(Duration::from_millis(40));
+                least = least.min(pinned());
+            }
+            buffer =
+                carry(a, to_b, &mut b, std::mem::replace(&mut buffer, Buffer::zeroed(0)), uses);
+        });
+        if counts == [1, 0] && least + LARGEST <= pinned() {
+            return println!("from use {uses}");
+        }
     }
 }
 
