@@ -45,14 +45,14 @@ pub fn apt(packages: &[&str]) -> Result<()> {
     }
     let apt_get = |args: &[&str]| {
         let mut command = as_root("env");
-        command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]).args(args);
+        command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
+        command.args(["-o", "DPkg::Lock::Timeout=300"]).args(args);
         process::run(command.stdout(Stdio::null()), LIMIT)
     };
     eprintln!("installing {}", missing.join(" "));
-    apt_get(&["update"])
-        .and_then(|()| {
-            apt_get(&[&["install", "-y", "--no-install-recommends"], &*missing].concat())
-        })
+    // It fails if any source does, even one that has none of these. It has said so.
+    let _ = apt_get(&["update"]);
+    apt_get(&[&["install", "-y", "--no-install-recommends"], &*missing].concat())
         .with_context(|| format!("run `sudo -v` first, or install {}", missing.join(" ")))
 }
 

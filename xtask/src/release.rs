@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{cargo, process};
 
-const RUN_LIMIT: Duration = Duration::from_secs(120);
+const RUN_LIMIT: Duration = Duration::from_secs(600);
 const MANIFEST: &str = "[package]\nname = \"newcomer\"\nedition = \"2024\"\n\n[workspace]\n\n";
 
 #[derive(clap::Args)]
@@ -27,7 +27,7 @@ impl Drop for Outside {
 }
 
 pub fn run(Args {}: Args) -> Result<()> {
-    let outside = Outside(env::temp_dir().join(format!("weft-release-{}", std::process::id())));
+    let outside = Outside(env::temp_dir().join(format!("weft-release-{:x}", fastrand::u64(..))));
     fs::create_dir(&outside.0)?;
     let example = readme_example(&fs::read_to_string(cargo::root().join("README.md"))?)?;
     let url = format!("file://{}", cargo::root().display());
