@@ -3,11 +3,11 @@
 use std::{
     env,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Stdio},
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::process;
 
@@ -35,4 +35,16 @@ pub fn command() -> Command {
 pub fn build(profile: &str, args: &[&str]) -> Result<PathBuf> {
     process::run(command().args(["build", "--profile", profile]).args(args), LIMIT)?;
     Ok(target().join(if profile == "dev" { "debug" } else { profile }))
+}
+
+/// Runs `build`, a `cargo build`, and returns the executable that it made of the target `name`.
+pub fn executable(build: &mut Command, name: &str) -> Result<PathBuf> {
+    build.args(["--quiet", "--message-format=json-render-diagnostics"]).stdout(Stdio::piped());
+    let messages = process::Running::start(build)?.finish(LIMIT)?;
+    let executable = messages.lines().find_map(|line| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        let path = message["executable"].as_str()?;
+        (message["target"]["name"] == name).then(|| path.into())
+    });
+    executable.with_context(|| format!("cargo built no executable called {name}"))
 }

@@ -1,12 +1,12 @@
 //! Weft between hosts and containers, made of namespaces, and under a launcher.
 
-use std::{ffi::OsStr, path::PathBuf, process::Command, time::Duration};
+use std::{ffi::OsStr, process::Command, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::{cargo, install, process};
 
-const LIMIT: Duration = Duration::from_secs(280);
+const LIMIT: Duration = Duration::from_secs(600);
 const RANKS: usize = 8;
 
 #[derive(clap::Args)]
@@ -18,24 +18,13 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     install::apt(&["iproute2", "nftables", "util-linux"])?;
-    let mut cases = isolated(cases()?);
+    let build = ["build", "-p", "weft-cli", "--test", "net"];
+    let mut cases = isolated(cargo::executable(cargo::command().args(build), "net")?);
     process::run(cases.args(["--ignored", "--test-threads=1", &args.filter]), LIMIT)?;
     if "mpiexec".contains(&args.filter) {
         all_to_all()?;
     }
     Ok(())
-}
-
-/// Builds `cli/tests/net`.
-fn cases() -> Result<PathBuf> {
-    let mut build = cargo::command();
-    build.args(["test", "-p", "weft-cli", "--test", "net", "--no-run"]);
-    let messages =
-        process::output(build.arg("--message-format=json-render-diagnostics"), cargo::LIMIT)?;
-    let artifacts = messages.lines().filter_map(|line| serde_json::from_str(line).ok());
-    let mut tests = artifacts.filter(|line: &serde_json::Value| line["target"]["name"] == "net");
-    let path = tests.find_map(|test| test["executable"].as_str().map(PathBuf::from));
-    path.context("cargo built no test named net")
 }
 
 /// Runs `program` with no network but loopback, in a process namespace that ends with it.

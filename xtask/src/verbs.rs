@@ -2,21 +2,18 @@
 
 use std::{
     ffi::OsStr,
-    iter,
+    fs, iter,
     path::PathBuf,
-    process::{Command, Stdio},
+    process::Command,
     sync::Mutex,
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
-use crate::{
-    cargo, install,
-    process::{self, Running},
-};
+use crate::{cargo, install, process};
 
 const PACKAGES: &str = "qemu-system-x86 busybox-static cpio kmod xz-utils iproute2 nftables \
     util-linux ibverbs-providers libibverbs-dev librdmacm-dev pkg-config cmake make \
@@ -29,9 +26,13 @@ const LIMIT: Duration = Duration::from_secs(900);
 const UNDER_8_MIB: &[&str] =
     &["prlimit", "--memlock=8388608", "setpriv", "--bounding-set=-ipc_lock"];
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+/// They are built and started in this order. The other binding's `weft` comes first, because it
+/// would replace the one that `Library` runs, and the short ones last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 enum Piece {
-    /// The whole library: zero-copy paths by their counters, benchmarks and real faults.
+    /// Both conformance suites on verbs:srq and the other binding.
+    LinkedSrq,
+    /// The whole library: routes, zero-copy paths by their counters, benchmarks and real faults.
     Library,
     /// Both conformance suites on verbs:rc, with 8 MiB of locked memory.
     Rc,
@@ -39,6 +40,8 @@ enum Piece {
     Srq,
     /// The same on verbs:ud.
     Ud,
+    /// The async API, by the `http` example.
+    Async,
     /// The provider's own tests in every mode, and its cost by count.
     Provider,
     /// The same on the other binding.
@@ -62,10 +65,13 @@ pub fn install() -> Result<()> {
     install::apt(&PACKAGES.split_whitespace().collect::<Vec<_>>())
 }
 
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
     install()?;
-    let pieces = if args.pieces.is_empty() { Piece::value_variants() } else { &args.pieces };
-    let boots = pieces.iter().map(|piece| Ok((*piece, args.prepare(*piece)?)));
+    if args.pieces.is_empty() {
+        args.pieces = Piece::value_variants().to_vec();
+    }
+    args.pieces.sort();
+    let boots = args.pieces.iter().map(|piece| Ok((*piece, args.prepare(*piece)?)));
     let boots = Mutex::new(boots.collect::<Result<Vec<_>>>()?.into_iter());
     let next = || boots.lock().expect("no worker panics").next();
     let work = || {
@@ -91,31 +97,24 @@ impl Args {
     /// Builds what `piece` needs, and returns the command that runs it.
     fn prepare(&self, piece: Piece) -> Result<Command> {
         let mut guest = match piece {
+            Piece::LinkedSrq => self.conform("verbs-linked", "verbs:srq"),
             Piece::Library => self.tests("weft-cli", "verbs", "verbs"),
-            Piece::Rc => self.conform("verbs:rc"),
-            Piece::Srq => self.conform("verbs:srq"),
-            Piece::Ud => self.conform("verbs:ud"),
+            Piece::Rc => self.conform("verbs", "verbs:rc"),
+            Piece::Srq => self.conform("verbs", "verbs:srq"),
+            Piece::Ud => self.conform("verbs", "verbs:ud"),
+            Piece::Async => self.example("http"),
             Piece::Provider => self.tests("weft-verbs", "verbs", "device"),
             Piece::Linked => self.tests("weft-verbs", "verbs-linked", "device"),
         }?;
-        // With two, QEMU can run stale code while the kernel patches itself, which is a panic.
-        guest.env("RDMA_VM_CPUS", "1").args(&self.only);
+        guest.args(&self.only);
         Ok(guest)
     }
 
     /// Builds one target of `package`, and returns its executable.
-    fn build(&self, package: &str, feature: &str, kind: &str, name: &str) -> Result<PathBuf> {
-        let mut cargo = cargo::command();
-        cargo.args(["build", "--quiet", "--message-format=json-render-diagnostics"]);
-        cargo.args(["--profile", &self.profile, "-p", package, "--features", feature, kind, name]);
-        cargo.env("LIBCLANG_PATH", LIBCLANG).stdout(Stdio::piped());
-        let messages = Running::start(&mut cargo)?.finish(cargo::LIMIT)?;
-        let executable = messages.lines().find_map(|line| {
-            let message: serde_json::Value = serde_json::from_str(line).ok()?;
-            let path = message["executable"].as_str()?;
-            (message["target"]["name"] == name).then(|| path.into())
-        });
-        executable.with_context(|| format!("cargo built no executable called {name}"))
+    fn build(&self, package: &str, features: &str, kind: &str, name: &str) -> Result<PathBuf> {
+        let mut build = cargo::command();
+        build.args(["build", "--profile", &self.profile, "-p", package, "--features", features]);
+        cargo::executable(build.args([kind, name]).env("LIBCLANG_PATH", LIBCLANG), name)
     }
 
     fn tests(&self, package: &str, feature: &str, name: &str) -> Result<Command> {
@@ -125,9 +124,20 @@ impl Args {
         Ok(guest)
     }
 
-    fn conform(&self, mode: &str) -> Result<Command> {
-        let mut guest = guest(UNDER_8_MIB, self.build("weft-cli", "verbs", "--bin", "weft")?);
+    fn conform(&self, feature: &str, mode: &str) -> Result<Command> {
+        // Cargo puts both bindings' builds at one path.
+        let built = self.build("weft-cli", feature, "--bin", "weft")?;
+        let kept = built.with_file_name(format!("weft-{feature}"));
+        fs::copy(built, &kept)?;
+        let mut guest = guest(UNDER_8_MIB, kept);
         guest.env("FABRIC_PROVIDER", mode).arg("conform");
+        Ok(guest)
+    }
+
+    fn example(&self, name: &str) -> Result<Command> {
+        let example = self.build("weft-fabric", "verbs,tokio", "--example", name)?;
+        let mut guest = guest(UNDER_8_MIB, example);
+        guest.env("FABRIC_PROVIDER", "verbs");
         Ok(guest)
     }
 }
