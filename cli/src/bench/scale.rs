@@ -24,7 +24,9 @@ const TAG: u64 = 4;
 /// The usual job has this many outstanding receives, and as many sends, for each of `--peers`.
 const OPERATIONS: usize = 100;
 /// A fixed number for the peers, since a ring becomes resident as messages go through it.
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 3;
+/// With fewer in a turn, a small crowd's round would end before its first peers had to be put to sleep.
+const EXCHANGES: u64 = 64;
 /// Lets the peers fall asleep. In a large crowd they do so between their turns anyway.
 const REST: Duration = Duration::from_millis(10);
 const MIB: f64 = (1 << 20) as f64;
@@ -61,7 +63,7 @@ fn compare(
     Ok(rows.collect())
 }
 
-/// The leader's endpoint meets `count` of the follower's, and trades a message with each in a round.
+/// The leader's endpoint meets `count` of the follower's, and talks to each in turn.
 fn crowd(session: &mut Session, count: usize) -> Result<Costs> {
     session.afresh(|session| {
         let (peak, hub) = (Peak::reset()?, session.agree(session.endpoint.address())?);
@@ -89,12 +91,13 @@ fn crowd(session: &mut Session, count: usize) -> Result<Costs> {
 }
 
 fn ask(session: &mut Session, peers: &[PeerId]) -> Result<()> {
-    for (index, peer) in peers.iter().enumerate() {
-        session.endpoint.post_recv_bytes(Selector::tag(TAG).from(*peer), index as u64);
-        session.endpoint.post_send(*peer, TAG, (index as u64).to_le_bytes().to_vec(), index as u64);
-    }
-    for _ in 0..2 * peers.len() {
-        next_checked(session)?;
+    for (&peer, index) in peers.iter().zip(0_u64..) {
+        let mut word = index.to_le_bytes();
+        for _ in 0..EXCHANGES {
+            session.endpoint.send(peer, TAG, &word)?;
+            session.endpoint.recv(Selector::tag(TAG).from(peer), &mut word)?;
+        }
+        ensure!(u64::from_le_bytes(word) == index + EXCHANGES, "a peer's answers were wrong");
     }
     Ok(())
 }
@@ -102,8 +105,10 @@ fn ask(session: &mut Session, peers: &[PeerId]) -> Result<()> {
 fn answer(visitors: &mut [Endpoint], hub: &Address) -> Result<()> {
     for visitor in visitors {
         let (hub, mut word) = (visitor.add_peer(hub), [0; 8]);
-        visitor.recv(Selector::tag(TAG).from(hub), &mut word)?;
-        visitor.send(hub, TAG, &word)?;
+        for _ in 0..EXCHANGES {
+            visitor.recv(Selector::tag(TAG).from(hub), &mut word)?;
+            visitor.send(hub, TAG, &u64::from_le_bytes(word).wrapping_add(1).to_le_bytes())?;
+        }
     }
     Ok(())
 }
@@ -136,18 +141,13 @@ fn trade(session: &mut Session, peer: PeerId, spare: &mut Vec<Memory>) -> Result
         session.endpoint.post_send(peer, tag, memory, tag);
     }
     while spare.len() < operations {
-        spare.push(next_checked(session)?);
+        let done = session.next()?;
+        done.result?;
+        let right = payload::bytes(&done.memory) == done.context.to_le_bytes();
+        ensure!(right, "receive {} matched another's message", done.context);
+        spare.push(done.memory);
     }
     Ok(())
-}
-
-/// The memory of the next operation to end, which must hold that operation's context.
-fn next_checked(session: &mut Session) -> Result<Memory> {
-    let done = session.next()?;
-    done.result?;
-    let right = payload::bytes(&done.memory) == done.context.to_le_bytes();
-    ensure!(right, "receive {} matched another's message", done.context);
-    Ok(done.memory)
 }
 
 /// A ping-pong of one message.
