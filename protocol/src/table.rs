@@ -98,7 +98,9 @@ impl Ops {
 
     pub fn iter(&self) -> impl Iterator<Item = (OpId, &Op)> {
         let taken = self.slots.iter().zip(0..).filter(|(slot, _)| slot.serial != VACANT);
-        taken.map(|(Slot { serial, op, .. }, slot)| (OpId { serial: *serial, slot }, op))
+        taken
+            .take(self.len)
+            .map(|(Slot { serial, op, .. }, slot)| (OpId { serial: *serial, slot }, op))
     }
 
     pub fn len(&self) -> usize {

@@ -83,7 +83,6 @@ impl Offer {
             consumer: Consumer::new(layout::lane(area, !leads), barrier),
             marks: Marks::default(),
             heard: 0,
-            answer: 0,
             crowding: false,
             remote: Remote::new(socket, layout::closed(area, !leads), process),
             bulk: outgoing.bulk,
@@ -119,8 +118,6 @@ pub struct Connection {
     pub marks: Marks,
     /// How many packets have arrived since the last send.
     heard: usize,
-    /// How much of the bulk area the last packet that came alone took.
-    answer: u32,
     /// The last poll caught up with a stream.
     crowding: bool,
     pub remote: Remote,
@@ -189,28 +186,15 @@ impl Connection {
             self.consumer.take(BATCH, |bytes| packets.push(Packet { conn, bytes }))?
         } else if self.consumer.is_ready() {
             // After a pause one packet is likely all there is, and looking further is a cache miss.
-            let turns = self.heard == 0;
-            if turns {
-                // An answer is likely, and its line can be on its way while this packet is handled.
-                self.producer.claim_next();
-            }
             self.consumer.take(1, |bytes| {
-                if turns && bytes.len() > 24 {
-                    let start = bytes.cast::<u8>().as_ptr();
-                    (0..bytes.len()).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
-                    prefetch(start.wrapping_add(bytes.len() - 1));
+                if self.heard == 0 {
+                    expect_answer(&self.producer, bytes);
                 }
                 packets.push(Packet { conn, bytes });
             })?
         } else {
-            if self.heard == 0 && alone {
-                self.consumer.watch(self.answer);
-            }
             return Ok(0);
         };
-        if taken.packets == 1 {
-            self.answer = taken.bulk;
-        }
         self.heard = self.heard.saturating_add(taken.packets);
         let small = (taken.bulk as usize) < taken.packets * CROWDED;
         self.crowding = taken.caught_up && small && self.heard > STREAM;
@@ -247,4 +231,17 @@ impl Connection {
         fence(Ordering::SeqCst);
         self.announce();
     }
+}
+
+/// Has the lines of `packet`, and those for its likely answer, on their way while it is handled.
+#[inline(always)]
+fn expect_answer(producer: &Producer, packet: NonNull<[u8]>) {
+    let (start, len) = (packet.cast::<u8>().as_ptr(), packet.len());
+    if len > INLINE {
+        (0..len).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
+        prefetch(start.wrapping_add(len - 1));
+        // A claim that arrives before the answer is ready is lost again to the waiting peer.
+        cpu::in_order();
+    }
+    producer.claim_next();
 }

@@ -20,6 +20,16 @@ pub fn claim(address: *const u8) {
     let _ = address;
 }
 
+/// Holds later instructions back until the earlier ones have been issued.
+#[inline(always)]
+pub fn in_order() {
+    // SAFETY: it changes nothing, and every 64-bit processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_lfence();
+    }
+}
+
 /// Zeroes `lines`, which takes them from other cores. Unlike [`claim`] or ordinary stores, a long
 /// string store moves none of their old contents.
 ///

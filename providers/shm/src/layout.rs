@@ -19,6 +19,9 @@ pub const STRIDE: u32 = 8 << 10;
 /// How much of the bulk area a conversation of small packets keeps to, and a stream zeroes at a time.
 pub const WINDOW: u32 = 32 << 10;
 
+/// A processor that fetches lines ahead of a reader stops at multiples of this.
+pub const FETCHED: u32 = 4 << 10;
+
 /// Words that different ends write lie this far apart, since processors fetch lines in pairs.
 const APART: usize = 128;
 const CONTROL: usize = 4 * APART;

@@ -14,7 +14,7 @@ use crate::{
     area::Area,
     bell::{Duty, Request},
     cpu::{self, Barrier},
-    layout::{BULK, INLINE, PACKET, RING, STRIDE, WINDOW},
+    layout::{BULK, FETCHED, INLINE, PACKET, RING, STRIDE, WINDOW},
 };
 
 const LINE: u32 = 64;
@@ -24,11 +24,13 @@ const HEADER: usize = 8;
 /// Ordinary stores copy packets up to this size, and each waits for its line. Beyond it, `memcpy`
 /// replaces whole lines without fetching them.
 const STORED: u32 = 2048 + LINE;
-/// Beyond this many bytes, watching lines takes them from the producer faster than it can fill them.
-const WATCHED: u32 = 6 * LINE;
+/// The most of an answer's place that is claimed line by line.
+const CLAIMED: u32 = 8 << 10;
 
 // A header is the record's position, in the high half so that stray bytes hardly ever pass for
 // one, and then these fields above the packet's length.
+/// The next packet in the bulk area starts at a multiple of `FETCHED`.
+const SKIP: u64 = 1 << 23;
 const SKEW_SHIFT: u32 = 24;
 /// The packet is in the bulk area, and starts its skew into a cache line.
 const IN_BULK: u64 = 1 << 30;
@@ -84,21 +86,15 @@ fn extent(len: usize, skew: usize) -> u32 {
     ((len + skew) as u32).next_multiple_of(LINE)
 }
 
-/// The lines of `size` bytes at position `at` in the bulk area.
+/// Where the bulk area's next packet starts, after one with `fields` that ends at `end`.
 #[inline(always)]
-fn lines(bulk: Area, at: u32, size: u32) -> impl Iterator<Item = *const u8> {
-    (0..size / LINE).map(move |line| bulk.hint((at % BULK + line * LINE) as usize))
-}
-
-/// How much of the bulk area a waiting consumer watches after a packet that took `size` of it.
-#[inline(always)]
-fn watched(size: u32) -> u32 {
-    if size <= WATCHED { size } else { 0 }
-}
-
-/// The position at which the bulk area's next lap starts.
-fn next_lap(at: u32) -> u32 {
-    at.wrapping_add(BULK - 1) & !(BULK - 1)
+fn resume(end: u32, fields: u64) -> u32 {
+    let unit = match fields & (REWIND | SKIP) {
+        0 => return end,
+        SKIP => FETCHED,
+        _ => BULK,
+    };
+    end.wrapping_add(unit - 1) & !(unit - 1)
 }
 
 /// What a packet is likely part of, which decides where it goes and which lines are prepared.
@@ -120,8 +116,8 @@ pub struct Producer {
     clean: u32,
     /// How far a stream has zeroed the bulk area ahead of itself.
     claimed: u32,
-    /// How much of the next packet's place the consumer watches while it waits.
-    watched: u32,
+    /// How much of the bulk area the last packet took, if it was one turn of a conversation.
+    answer: u32,
     /// The tail at the first refusal that the caller has not been told to retry.
     refused: Option<Position>,
     duty: Duty,
@@ -137,7 +133,7 @@ impl Producer {
             tail: Position::default(),
             clean: RING,
             claimed: 0,
-            watched: 0,
+            answer: 0,
             refused: None,
             duty: Duty::new(lane.wants_packets, barrier),
             request: Request::new(lane.wants_room),
@@ -157,7 +153,7 @@ impl Producer {
     /// Publishes what `reserve_inline` lent. True if the consumer's bell must be rung.
     #[inline(always)]
     pub fn commit_inline(&mut self, len: usize) -> bool {
-        self.watched = 0;
+        self.answer = 0;
         self.publish(len as u64, after(self.head.record, len))
     }
 
@@ -180,17 +176,18 @@ impl Producer {
         let size = extent(len, skew);
         let mut fields = IN_BULK | (skew as u64) << SKEW_SHIFT | len as u64;
         self.head.bulk = self.head.bulk.wrapping_add(size);
-        // A conversation needs little room, so it goes back to pages that are in memory already.
-        let window = WINDOW.max(size.saturating_mul(8));
-        if traffic == Traffic::Turns
-            && self.head.bulk % BULK >= window
-            && self.has_bulk(BULK - self.head.bulk % BULK + window / 2)
-        {
-            fields |= REWIND;
-            self.head.bulk = next_lap(self.head.bulk);
+        if traffic == Traffic::Turns {
+            // A conversation needs little room, so it goes back to pages that are in memory already.
+            let (at, window) = (self.head.bulk % BULK, WINDOW.max(size.saturating_mul(8)));
+            if at >= window && self.has_bulk(BULK - at + window / 2) {
+                fields |= REWIND;
+            } else if self.has_bulk(FETCHED) {
+                // The consumer's processor reads on past this packet, and would take the next one's lines.
+                fields |= SKIP;
+            }
+            self.head.bulk = resume(self.head.bulk, fields);
         }
         let due = self.publish(fields, after(self.head.record, 0));
-        self.watched = watched(size);
         self.prepare(size, traffic);
         due
     }
@@ -199,15 +196,13 @@ impl Producer {
     #[inline(always)]
     fn prepare(&mut self, size: u32, traffic: Traffic) {
         let head = self.head.bulk;
+        self.answer = 0;
         match traffic {
-            Traffic::Turns if self.watched > 0 => {}
-            Traffic::Turns if size <= STORED && self.has_bulk(size) => {
-                lines(self.lane.bulk, head, size).for_each(cpu::claim);
-            }
             // A full packet is followed at once by the rest of its message.
             Traffic::Turns if (size as usize) < PACKET && self.has_bulk(size) => {
                 // SAFETY: this room is free, and the slack holds it.
                 unsafe { self.lane.bulk.zero((head % BULK) as usize, size as usize) };
+                self.answer = size;
             }
             // A connection's first few packets are no stream, and should touch no further pages.
             Traffic::Stream if size <= STORED && head >= WINDOW / 4 => {
@@ -293,10 +288,13 @@ impl Producer {
         self.tail = Position::from_word(unsafe { self.lane.consumed.word(0) }.load(Acquire));
     }
 
-    /// Starts taking the lines of the next packet from the consumer, who is watching them.
+    /// Starts taking the lines of the next packet, the record's from the consumer, who is watching it.
     #[inline(always)]
     pub fn claim_next(&self) {
-        lines(self.lane.bulk, self.head.bulk, self.watched).for_each(cpu::claim);
+        let start = self.head.bulk % BULK;
+        for at in (start..start + self.answer.min(CLAIMED)).step_by(LINE as usize) {
+            cpu::claim(self.lane.bulk.hint(at as usize));
+        }
         cpu::claim(self.lane.records.hint((self.head.record % RING) as usize));
     }
 
@@ -354,12 +352,6 @@ impl Consumer {
         unsafe { self.lane.records.word((at % RING) as usize) }.load(Acquire)
     }
 
-    /// Keeps the place of a small next packet coming, so that it arrives with its record and not after.
-    #[inline(always)]
-    pub fn watch(&self, last: u32) {
-        lines(self.lane.bulk, self.next.bulk, watched(last)).for_each(weft_core::prefetch);
-    }
-
     /// Whether a record is waiting.
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
@@ -390,7 +382,7 @@ impl Consumer {
                 at.record = after(at.record, fields as usize);
                 continue;
             }
-            let len = fields as usize % (1 << SKEW_SHIFT);
+            let len = (fields % SKIP) as usize;
             let skew = (fields >> SKEW_SHIFT) as usize % LINE as usize;
             if fields >> 32 != 0 || fields & IN_BULK == 0 || len == 0 || len > PACKET {
                 return Err(Corrupt(header));
@@ -399,10 +391,7 @@ impl Consumer {
             deliver(unsafe { self.lane.bulk.bytes((at.bulk % BULK) as usize + skew, len) });
             taken.bulk += extent(len, skew);
             at.record = after(at.record, 0);
-            at.bulk = at.bulk.wrapping_add(extent(len, skew));
-            if fields & REWIND != 0 {
-                at.bulk = next_lap(at.bulk);
-            }
+            at.bulk = resume(at.bulk.wrapping_add(extent(len, skew)), fields);
         }
         self.next = at;
         Ok(taken)

@@ -174,7 +174,11 @@ impl TcpEndpoint {
     }
 
     fn check_health(&mut self) {
-        for conn in mem::take(&mut self.shared.watched) {
+        // A closed stream stays listed, and its id may have been listed again since.
+        let mut watched = mem::take(&mut self.shared.watched);
+        watched.sort_unstable();
+        watched.dedup();
+        for conn in watched {
             let Some(stream) = find(&mut self.streams, conn) else { continue };
             let health = health::check(&stream.socket);
             stream.watched = !matches!(health, Health::Drained);
@@ -266,7 +270,6 @@ unsafe impl Endpoint for TcpEndpoint {
         if let Some(Some(mut stream)) = self.streams.try_remove(conn.index()) {
             stream.write(&mut self.shared);
         }
-        self.shared.watched.retain(|watched| *watched != conn);
         self.shared.notices.retain(|notice| {
             let (Notice::Done { conn: named, .. } | Notice::More(named) | Notice::Failed(named, _)) = notice;
             *named != conn

@@ -19,6 +19,7 @@ mod layout {
     pub const PACKET: usize = 64;
     pub const STRIDE: u32 = 32;
     pub const WINDOW: u32 = 64;
+    pub const FETCHED: u32 = 64;
 }
 
 mod cpu {
