@@ -234,7 +234,14 @@ impl Endpoint {
     /// The next completion, or `None` after `timeout`. It spins briefly and then sleeps.
     #[inline(always)]
     pub fn wait(&mut self, timeout: Option<Duration>) -> Option<Completion> {
+        let patience = self.crowding.patience_ns(self.owner.fabric.0.spin);
+        let patience = timeout.map_or(patience, |time| time.as_nanos().min(patience.into()) as u32);
         let mut inside = self.enter();
+        if !inside.engine.has_completion()
+            && let Polled::Received(receive, envelope) = inside.engine.receive_at_once(patience)
+        {
+            return Some(inside.engine.take_received(receive, envelope));
+        }
         inside.wait(timeout, |driver| driver.engine.has_completion().then_some(()))?;
         inside.engine.completion()
     }
