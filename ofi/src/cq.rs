@@ -149,7 +149,7 @@ fn top_up(state: &mut State, key: usize, count: usize, expecting: bool) {
     let has_room_for_more = |state: &State| {
         let queue = &state.sinks.queues[key];
         (1..count).contains(&queue.entries.len())
-            && queue.watch.ports.iter().any(|port| state.ports[*port].is_awaiting())
+            && queue.watch.ports.iter().any(|port| state.ports[*port].awaited() > 0)
     };
     if has_room_for_more(state) && state.pace.gathering.is_due() {
         let mut paid = false;

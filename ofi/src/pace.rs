@@ -58,6 +58,12 @@ impl Pace {
         self.idle = if worked { 0 } else { self.idle.wrapping_add(1) };
     }
 
+    /// Whether the next poll must say if there was any work, lest a busy caller be taken for idle.
+    #[inline]
+    pub fn is_in_doubt(&self) -> bool {
+        self.idle >= PATIENCE / 2
+    }
+
     /// Whether it is time to offer the core.
     #[inline]
     pub fn is_tired(&self) -> bool {

@@ -185,8 +185,10 @@ impl State {
     pub fn advance(&mut self, sink: Sink) -> bool {
         let mut worked = false;
         for at in 0..self.sinks.watch(sink).ports.len() {
-            let port = self.sinks.watch(sink).ports[at];
-            worked |= self.ports[port].progress(&mut self.sinks);
+            let port = &mut self.ports[self.sinks.watch(sink).ports[at]];
+            let sinks = &mut self.sinks;
+            worked |=
+                if self.pace.is_in_doubt() { port.progress(sinks) } else { port.glance(sinks) };
         }
         worked
     }

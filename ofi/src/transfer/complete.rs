@@ -26,16 +26,40 @@ impl From<Error> for Failure {
 
 impl Port {
     /// Makes progress once, and returns whether there was any to make.
-    #[inline(always)]
+    #[inline(never)]
     pub fn progress(&mut self, sinks: &mut Sinks) -> bool {
+        let worked = self.weft.progress();
+        self.drain(sinks);
+        worked
+    }
+
+    /// Makes progress by Weft's shortest way for one message, if no more than that is awaited. Work
+    /// that completes nothing may then go unreported.
+    #[inline(always)]
+    pub fn glance(&mut self, sinks: &mut Sinks) -> bool {
+        let awaited = self.awaited();
+        if awaited > 1 {
+            return self.progress(sinks);
+        }
+        let Some(first) = self.weft.poll() else { return false };
+        self.complete(sinks, first);
+        if self.awaited() < awaited {
+            self.drain(sinks);
+        } else {
+            // A standing receive took it, and will take the rest of a burst.
+            self.progress(sinks);
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn drain(&mut self, sinks: &mut Sinks) {
         /// Standing receives post themselves again, so a flood could keep one call going.
         const MOST: usize = 1024;
-        let worked = self.weft.progress();
         for _ in 0..MOST {
             let Some(next) = self.weft.completed() else { break };
             self.complete(sinks, next);
         }
-        worked
     }
 
     /// Taken apart at once, so that the usual case never has the completion in memory.

@@ -117,11 +117,11 @@ impl Port {
         queues.chain(self.counters.into_iter().flatten().map(Sink::Counter))
     }
 
-    /// Whether any operation is under way, other than the standing receives.
+    /// How many operations are under way, other than the standing receives.
     #[inline]
-    pub fn is_awaiting(&self) -> bool {
-        self.operations.len()
-            > usize::from(self.multi.is_busy()) + usize::from(self.takes_notices())
+    pub fn awaited(&self) -> usize {
+        let standing = usize::from(self.multi.is_busy()) + usize::from(self.takes_notices());
+        self.operations.len().saturating_sub(standing)
     }
 
     /// Posts the one `weft` operation that a receive of some `kind` consists of.
