@@ -3,7 +3,7 @@
 use std::{
     env,
     io::{self, BufRead, BufReader, Write},
-    process::{Child, Command, Stdio},
+    process::{self, Child, Command, Stdio},
     thread::{self, JoinHandle},
 };
 
@@ -84,5 +84,10 @@ pub fn serve_parent(mut session: Session, rank: usize) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     writeln!(io::stdout(), "{}", session.endpoint.address())?;
     let leader = session.endpoint.accept()?;
-    session.follow(leader, rank).with_context(|| format!("peer {rank}"))
+    if let Err(error) = session.follow(leader, rank) {
+        // Before the endpoint closes, since the leader ends this process as soon as it sees that.
+        eprintln!("weft: peer {rank}: {error:#}");
+        process::exit(1);
+    }
+    Ok(())
 }

@@ -45,7 +45,7 @@ impl Session {
     }
 
     /// Runs the jobs of `leader` until it has no more.
-    pub fn follow(mut self, leader: PeerId, rank: usize) -> Result<()> {
+    pub fn follow(&mut self, leader: PeerId, rank: usize) -> Result<()> {
         (self.rank, self.group) = (rank, vec![leader]);
         while let Some(job) = self.hear::<Option<Job>>(leader)? {
             self.play(&job).with_context(|| job.to_string())?;

@@ -1,7 +1,7 @@
 //! The timed loops. They read no clock and allocate nothing.
 
 use anyhow::{Result, ensure};
-use weft::{ChannelId, Completion, ErrorKind, PeerId, Selector};
+use weft::{ChannelId, Completion, ErrorKind, Memory, PeerId, Selector};
 
 use super::{
     job::{Api, IMMEDIATE, Job, Place, Test},
@@ -115,13 +115,19 @@ impl Traffic {
         Ok(())
     }
 
-    /// `count` round trips, after each of which the leader calls `lap`.
+    /// `count` round trips, during each of which the leader calls `lap`.
     pub fn ping_pong(
         &mut self,
         session: &mut Session,
         count: u64,
         mut lap: impl FnMut(),
     ) -> Result<()> {
+        if let (Path::Tagged { to, from }, Handling::Nothing) = (self.path, self.handling)
+            && !self.blocking
+            && self.immediate
+        {
+            return self.rally(session, (to, from), count, lap);
+        }
         if session.leads() {
             for _ in 0..count {
                 self.send(session)?;
@@ -135,6 +141,51 @@ impl Traffic {
             }
         }
         self.finish(session)
+    }
+
+    /// A polled ping-pong of messages that are sent at once, with as little between a receive and the
+    /// next send as in `ucx_perftest`.
+    #[inline(never)]
+    fn rally(
+        &mut self,
+        session: &mut Session,
+        (to, from): (PeerId, Selector),
+        count: u64,
+        mut lap: impl FnMut(),
+    ) -> Result<()> {
+        let (leads, size) = (session.leads(), self.size);
+        let message = payload::bytes(&self.outgoing.free[0]);
+        let mut memory = self.incoming.free.pop().unwrap_or_default();
+        for turn in 0..count + u64::from(!leads) {
+            // It is refused if the eager limit has been set lower.
+            if (leads || turn > 0) && !session.endpoint.try_send(to, TAG, message).unwrap_or(false)
+            {
+                session.endpoint.send(to, TAG, message)?;
+            }
+            if turn == count {
+                break;
+            } else if leads {
+                lap();
+            }
+            session.endpoint.post_recv(from, memory, RECEIVE);
+            memory = Self::next_received(session, size)?;
+        }
+        self.incoming.free.push(memory);
+        Ok(())
+    }
+
+    /// Polls for a receive of `size` bytes, and returns its memory.
+    #[inline(always)]
+    fn next_received(session: &mut Session, size: usize) -> Result<Memory> {
+        loop {
+            if let Some(Completion { memory, envelope, result, .. }) = session.endpoint.poll() {
+                result?;
+                let len = envelope.len;
+                ensure!(len == size, "a message of {size} bytes arrived with {len}");
+                return Ok(memory);
+            }
+            session.pause()?;
+        }
     }
 
     /// Sends `sends` messages and receives `receives`, with as many in flight as there are buffers.
@@ -175,22 +226,13 @@ impl Traffic {
             while self.post_receive(session)? {}
             session.pause()?;
         }
-        let (size, probing, mut left) = (self.size, self.probing, self.unposted);
-        while left > 0 {
-            let Some(done) = session.endpoint.poll() else {
-                session.pause()?;
-                continue;
-            };
-            done.result?;
-            ensure!(
-                done.envelope.len == size,
-                "a message of {size} bytes arrived with another length"
-            );
+        let (size, probing) = (self.size, self.probing);
+        for _ in 0..self.unposted {
+            let memory = Self::next_received(session, size)?;
             while probing && session.endpoint.try_probe(from)?.is_none() {
                 session.pause()?;
             }
-            session.endpoint.post_recv(from, done.memory, RECEIVE);
-            left -= 1;
+            session.endpoint.post_recv(from, memory, RECEIVE);
         }
         self.awaited -= std::mem::take(&mut self.unposted);
         Ok(())
