@@ -99,7 +99,7 @@ impl Engine {
             let copy = copied(&op.memory, op.envelope.len);
             std::mem::replace(&mut op.memory, copy)
         });
-        self.abandon_receive(id, selector.space);
+        self.abandon_receive(id, selector.space());
         match own {
             Some(memory) => self.post_recv(selector, memory, ticket),
             None => self.post_recv_bytes(selector, ticket),

@@ -110,18 +110,14 @@ impl Field for Tag {
 /// Without its source, which only means something to the endpoint that made it.
 impl Field for Selector {
     fn put(&self, out: &mut impl BufMut) {
-        self.space.0.put(out);
+        self.space().0.put(out);
         self.bits.put(out);
         self.ignore.put(out);
     }
 
     fn get(from: &mut &[u8]) -> Option<Self> {
-        Some(Self {
-            space: Space(u8::get(from)?),
-            bits: u64::get(from)?,
-            ignore: u64::get(from)?,
-            source: None,
-        })
+        let space = Space(u8::get(from)?);
+        Some(Self::tag(u64::get(from)?).ignore(u64::get(from)?).in_space(space))
     }
 }
 

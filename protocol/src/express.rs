@@ -1,16 +1,20 @@
 //! The short way for the common case: a whole message whose receive is the next in line.
 //!
-//! Anything else is left untouched, for the general path in `inbox` and `receive`.
+//! Anything else is left untouched, for the general path in `inbox` and `receive`. The helpers
+//! borrow the engine's parts one by one, so that each is looked up once for a message.
 
+use slab::Slab;
 use weft_core::Packet;
 
 use crate::{
     Completion, Engine, Envelope, OpId, PeerId, Selector, Tag,
-    credit::OVERHEAD,
+    credit::{OVERHEAD, Pool},
     matching::Posted,
     op::{State, Taker},
-    rail::Use,
+    peer::Peer,
+    rail::{Rail, Use},
     send::copy_small,
+    stats::Counters,
     table::Ops,
     wire::eager,
 };
@@ -25,25 +29,24 @@ pub enum Polled {
     Other,
 }
 
-/// A peer that is between frames, and what it may still spend.
-#[derive(Clone, Copy)]
-struct Sender {
-    id: PeerId,
-    credit: usize,
+/// The next packet of `rail` and its sender, if it starts a frame on a live connection.
+#[inline(always)]
+fn next_packet<'a>(rail: &Rail, peers: &'a mut Slab<Box<Peer>>) -> Option<(&'a mut Peer, Packet)> {
+    let packet = *rail.events.packets.get(rail.cursor)?;
+    let Use::Live(p) = rail.use_of(packet.conn) else { return None };
+    let peer = &mut **peers.get_mut(p)?;
+    if peer.inbox.sink.is_none() { Some((peer, packet)) } else { None }
 }
 
-impl Sender {
-    /// The tag and the body of `packet`, if it is a whole message within the sender's credit.
-    ///
-    /// # Safety
-    /// The provider has not been polled or armed since it reported the packet, and is not while the
-    /// body is in use.
-    #[inline(always)]
-    unsafe fn message<'a>(self, packet: Packet) -> Option<(Tag, &'a [u8])> {
-        // SAFETY: the caller's promise.
-        let (tag, body) = eager::plain(unsafe { packet.bytes.as_ref() })?;
-        if body.len() + OVERHEAD <= self.credit { Some((tag, body)) } else { None }
-    }
+/// The tag and the body of `packet`, if it is a whole message within `credit`.
+///
+/// # Safety
+/// It is among its rail's events, and the provider is not called while the body is in use.
+#[inline(always)]
+unsafe fn message<'a>(packet: Packet, credit: usize) -> Option<(Tag, &'a [u8])> {
+    // SAFETY: the caller's promise.
+    let (tag, body) = eager::plain(unsafe { packet.bytes.as_ref() })?;
+    if body.len() + OVERHEAD <= credit { Some((tag, body)) } else { None }
 }
 
 /// Copies a message to the oldest posted receive and unposts that, if it suits and `wanted` agrees.
@@ -67,46 +70,51 @@ fn fill_oldest(
     Some(receive)
 }
 
-impl Engine {
-    /// The next packet of a rail, if it starts a frame on a live connection.
-    #[inline(always)]
-    fn next_packet(&self, index: usize) -> Option<(Sender, Packet)> {
-        let rail = &self.rails[index];
-        let packet = *rail.events.packets.get(rail.cursor)?;
-        let Use::Live(p) = rail.use_of(packet.conn) else { return None };
-        let peer = &*self.peers[p];
-        let sender = Sender { id: peer.id, credit: peer.account.granted };
-        if peer.inbox.sink.is_none() { Some((sender, packet)) } else { None }
-    }
+/// Accounts for `count` delivered messages of so many `bytes`, which are within their sender's
+/// credit. True if [`Engine::answer_sender`] must follow.
+#[inline(always)]
+#[must_use]
+fn book(
+    (pool, counters): (&mut Pool, &mut Counters),
+    peer: &mut Peer,
+    count: usize,
+    bytes: usize,
+) -> bool {
+    counters.messages_received += count as u64;
+    counters.bytes_copied_in += bytes as u64;
+    pool.spend(&mut peer.account, bytes + count * OVERHEAD);
+    peer.count_frames(count, bytes, false) || peer.account.is_low()
+}
 
+impl Engine {
     /// Gives a run of packets from one peer to the oldest posted receives, one each. False if it took none.
     #[inline(always)]
     pub(crate) fn receive_run(&mut self, index: usize) -> bool {
-        let Some((mut sender, first)) = self.next_packet(index) else { return false };
         let rail = &mut self.rails[index];
-        let (mut count, mut bytes) = (0, 0);
+        let Some((peer, first)) = next_packet(rail, &mut self.peers) else { return false };
+        let (id, mut credit, mut count, mut bytes) = (peer.id, peer.account.granted, 0, 0);
         for &packet in &rail.events.packets[rail.cursor..] {
             if packet.conn != first.conn {
                 break;
             }
             // SAFETY: the packet is among the rail's events, and the body is copied at once.
-            let Some((tag, body)) = (unsafe { sender.message(packet) }) else { break };
-            let tables = (&mut self.posted, &mut self.ops);
-            let wanted = |taker| taker != Taker::Nobody;
-            let Some(receive) = fill_oldest(tables, sender.id, (tag, body), wanted) else { break };
+            let Some((tag, body)) = (unsafe { message(packet, credit) }) else { break };
+            let (tables, wanted) = ((&mut self.posted, &mut self.ops), |by| by != Taker::Nobody);
+            let Some(receive) = fill_oldest(tables, id, (tag, body), wanted) else { break };
             let op = &mut self.ops[receive];
-            op.envelope = Envelope::new(sender.id, tag, body.len());
-            op.age = self.unmatched.next_age();
+            (op.envelope, op.age) = (Envelope::new(id, tag, body.len()), self.unmatched.next_age());
             if op.taker == Taker::Queue {
                 self.ops.enqueue(receive);
             }
-            sender.credit -= body.len() + OVERHEAD;
+            credit -= body.len() + OVERHEAD;
             (count, bytes) = (count + 1, bytes + body.len());
         }
         if count > 0 {
             rail.cursor += count;
             self.delivered = true;
-            self.book(sender.id.index(), count, bytes);
+            if book((&mut self.pool, &mut self.counters), peer, count, bytes) {
+                self.answer_sender(id);
+            }
         }
         count > 0
     }
@@ -115,20 +123,27 @@ impl Engine {
     /// The caller has seen that no completion is queued.
     #[inline(always)]
     pub fn receive_at_once(&mut self, patience_ns: u32) -> Polled {
-        let Some(index) = self.sole_rail() else { return Polled::Other };
-        if !self.rails[index].await_events(patience_ns) {
-            return Polled::Idle;
-        }
-        let Some((sender, packet)) = self.next_packet(index) else { return Polled::Other };
-        // SAFETY: as in `receive_run`.
-        let Some((tag, body)) = (unsafe { sender.message(packet) }) else { return Polled::Other };
-        let (tables, wanted) = ((&mut self.posted, &mut self.ops), |taker| taker == Taker::Queue);
-        let Some(receive) = fill_oldest(tables, sender.id, (tag, body), wanted) else {
+        let Some(rail) = self.sole_rail().and_then(|index| self.rails.get_mut(index)) else {
             return Polled::Other;
         };
-        self.rails[index].cursor += 1;
-        self.book(sender.id.index(), 1, body.len());
-        Polled::Received(receive, Envelope::new(sender.id, tag, body.len()))
+        if !rail.await_events(patience_ns) {
+            return Polled::Idle;
+        }
+        let Some((peer, packet)) = next_packet(rail, &mut self.peers) else { return Polled::Other };
+        // SAFETY: as in `receive_run`.
+        let Some((tag, body)) = (unsafe { message(packet, peer.account.granted) }) else {
+            return Polled::Other;
+        };
+        let envelope = Envelope::new(peer.id, tag, body.len());
+        let (tables, wanted) = ((&mut self.posted, &mut self.ops), |by| by == Taker::Queue);
+        let Some(receive) = fill_oldest(tables, peer.id, (tag, body), wanted) else {
+            return Polled::Other;
+        };
+        rail.cursor += 1;
+        if book((&mut self.pool, &mut self.counters), peer, 1, envelope.len) {
+            self.answer_sender(envelope.peer);
+        }
+        Polled::Received(receive, envelope)
     }
 
     /// The completion of what [`receive_at_once`](Self::receive_at_once) has just received.
@@ -137,14 +152,15 @@ impl Engine {
         Completion { envelope, ..self.ops.vacate(receive) }
     }
 
-    /// Polls up to `patience_ns` for the next packet. Returns its rail, envelope and body if it is a
-    /// whole message for `selector` that nothing else has a right to.
+    /// Polls up to `patience_ns` for the next packet. If it is a whole message for `selector` that
+    /// nothing else has a right to, it shows `take` the body, and is consumed if that says so.
     #[inline(always)]
     fn next_in_line(
         &mut self,
         selector: Selector,
         patience_ns: u32,
-    ) -> Option<(usize, Envelope, &[u8])> {
+        take: impl FnOnce(&[u8]) -> Option<bool>,
+    ) -> Option<Envelope> {
         if !self.posted.is_empty()
             || self.probes.is_busy()
             || self.unmatched.find(&selector).is_some()
@@ -152,24 +168,31 @@ impl Engine {
             return None;
         }
         let index = self.sole_rail()?;
-        if !self.rails[index].await_events(patience_ns) {
+        let rail = self.rails.get_mut(index)?;
+        if !rail.await_events(patience_ns) {
             return None;
         }
-        let (sender, packet) = self.next_packet(index)?;
-        // SAFETY: the packet is among the rail's events, and the body borrows the engine.
-        let (tag, body) = unsafe { sender.message(packet) }?;
-        if selector.matches(sender.id, tag) {
-            Some((index, Envelope::new(sender.id, tag, body.len()), body))
-        } else {
-            None
+        let (peer, packet) = next_packet(rail, &mut self.peers)?;
+        // SAFETY: as in `receive_run`.
+        let (tag, body) = unsafe { message(packet, peer.account.granted) }?;
+        if !selector.matches(peer.id, tag) {
+            return None;
         }
+        let envelope = Envelope::new(peer.id, tag, body.len());
+        if take(body)? {
+            rail.cursor += 1;
+            if book((&mut self.pool, &mut self.counters), peer, 1, envelope.len) {
+                self.answer_sender(envelope.peer);
+            }
+        }
+        Some(envelope)
     }
 
     /// Describes the next message if `selector` accepts it, and leaves it with its provider, from
     /// where its receive copies it once. `None` says nothing about other messages.
     #[inline(always)]
     pub fn probe_at_once(&mut self, selector: Selector) -> Option<Envelope> {
-        Some(self.next_in_line(selector, 1)?.1)
+        self.next_in_line(selector, 1, |_| Some(false))
     }
 
     /// Polls up to `patience_ns` for the next message, and receives it straight into `into` if
@@ -181,24 +204,17 @@ impl Engine {
         into: &mut [u8],
         patience_ns: u32,
     ) -> Option<Envelope> {
-        let (index, envelope, body) = self.next_in_line(selector, patience_ns)?;
-        copy_small(into.get_mut(..body.len())?, body);
-        self.rails[index].cursor += 1;
-        self.book(envelope.peer.index(), 1, envelope.len);
-        Some(envelope)
+        self.next_in_line(selector, patience_ns, |body| {
+            copy_small(into.get_mut(..body.len())?, body);
+            Some(true)
+        })
     }
 
-    /// Accounts for `count` delivered messages of so many `bytes`, which are within their sender's credit.
-    #[inline(always)]
-    fn book(&mut self, p: usize, count: usize, bytes: usize) {
-        self.counters.messages_received += count as u64;
-        self.counters.bytes_copied_in += bytes as u64;
-        let peer = &mut *self.peers[p];
-        self.pool.spend(&mut peer.account, bytes + count * OVERHEAD);
-        let low = peer.account.is_low();
-        self.count_frames(p, count, bytes, false);
-        if low {
-            self.top_up(p);
-        }
+    /// Sees to the acknowledgement and the credit that a sender is due.
+    #[cold]
+    #[inline(never)]
+    fn answer_sender(&mut self, id: PeerId) {
+        self.schedule_ack(id.index());
+        self.refill(id.index());
     }
 }

@@ -8,6 +8,7 @@ use crate::{
     Engine, OpId,
     codec::Field,
     engine::{Checked, Violation},
+    peer::Peer,
     wire::{Frame, MAX_BODY, Piece, Prefix, eager},
 };
 
@@ -56,6 +57,21 @@ impl Inbox {
     /// The peer has just been told `frames`.
     pub fn acknowledged(&mut self) {
         (self.unacked, self.ack_due, self.ack_at) = (0, false, None);
+    }
+}
+
+impl Peer {
+    /// Counts frames that have arrived whole. True if [`Engine::schedule_ack`] must follow.
+    #[inline(always)]
+    pub fn count_frames(&mut self, count: usize, bytes: usize, urgent: bool) -> bool {
+        let inbox = &mut self.inbox;
+        inbox.frames += count as u64;
+        if self.outbox.log.is_none() && !urgent {
+            return false;
+        }
+        inbox.ack_due |= urgent || inbox.unacked >= ACK_BYTES;
+        inbox.unacked += bytes + count * FRAME_WEIGHT;
+        inbox.ack_due || inbox.ack_at.is_none()
     }
 }
 
@@ -186,20 +202,20 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub(crate) fn count_frames(&mut self, p: usize, count: usize, bytes: usize, urgent: bool) {
-        let peer = &mut *self.peers[p];
-        peer.inbox.frames += count as u64;
-        if peer.outbox.log.is_some() || urgent {
-            let inbox = &mut peer.inbox;
-            let due = urgent || inbox.unacked >= ACK_BYTES;
-            inbox.unacked += bytes + count * FRAME_WEIGHT;
-            if due {
-                inbox.ack_due = true;
-                self.stir(p);
-            } else if inbox.ack_at.is_none() {
-                inbox.ack_at = Some(self.now + ACK_DELAY);
-                self.watch(p);
-            }
+    fn count_frames(&mut self, p: usize, count: usize, bytes: usize, urgent: bool) {
+        if self.peers[p].count_frames(count, bytes, urgent) {
+            self.schedule_ack(p);
+        }
+    }
+
+    /// Has an acknowledgement leave now if it is due, or after a delay if anything is owed.
+    pub(crate) fn schedule_ack(&mut self, p: usize) {
+        let inbox = &mut self.peers[p].inbox;
+        if inbox.ack_due {
+            self.stir(p);
+        } else if inbox.unacked > 0 && inbox.ack_at.is_none() {
+            inbox.ack_at = Some(self.now + ACK_DELAY);
+            self.watch(p);
         }
     }
 

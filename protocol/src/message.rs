@@ -105,7 +105,8 @@ impl From<u64> for Tag {
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Selector {
-    pub(crate) space: Space,
+    /// A whole word, since copying a byte's padding stalls the path that posts a receive.
+    space: u64,
     pub(crate) bits: u64,
     pub(crate) ignore: u64,
     pub(crate) source: Option<PeerId>,
@@ -120,7 +121,7 @@ impl Selector {
     /// Exactly the tag `bits`, from any peer.
     #[inline]
     pub const fn tag(bits: u64) -> Self {
-        Self { space: Space::TAGGED, bits, ignore: 0, source: None }
+        Self { space: Space::TAGGED.0 as u64, bits, ignore: 0, source: None }
     }
 
     /// Leaves the bits that are set in `mask` out of the comparison.
@@ -141,7 +142,7 @@ impl Selector {
     #[inline]
     #[must_use]
     pub const fn in_space(self, space: Space) -> Self {
-        Self { space, ..self }
+        Self { space: space.0 as u64, ..self }
     }
 
     /// The only peer that it accepts messages from, if there is one.
@@ -153,13 +154,13 @@ impl Selector {
     /// The space that it looks in.
     #[inline]
     pub const fn space(&self) -> Space {
-        self.space
+        Space(self.space as u8)
     }
 
     /// Whether it accepts a message with `tag` from `peer`.
     #[inline(always)]
     pub fn matches(&self, peer: PeerId, tag: Tag) -> bool {
-        (self.bits ^ tag.bits) & !self.ignore == 0 && self.space == tag.space && self.admits(peer)
+        (self.bits ^ tag.bits) & !self.ignore == 0 && self.space() == tag.space && self.admits(peer)
     }
 
     /// A copy to pass out of line. Passing the original would keep it on the stack, where the hot

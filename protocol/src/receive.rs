@@ -21,9 +21,9 @@ impl Engine {
     #[inline(always)]
     pub fn post_recv(&mut self, selector: Selector, memory: Memory, ticket: Ticket) -> OpId {
         let envelope = Envelope::blank(selector.source.unwrap_or(self.own));
-        let writable = memory.is_writable();
         let op = self.ops.insert(ticket, memory, envelope, State::Posted(selector));
-        if writable {
+        // Looking at it before the move would split that into words, which stalls the next read.
+        if self.ops[op].memory.is_writable() {
             self.match_receive(op, selector);
         } else {
             self.fail(op, read_only());

@@ -21,7 +21,11 @@ pub(super) struct Shape {
 
 impl Shape {
     pub fn of(selector: &Selector) -> Self {
-        Self { space: selector.space, ignore: selector.ignore, directed: selector.source.is_some() }
+        Self {
+            space: selector.space(),
+            ignore: selector.ignore,
+            directed: selector.source.is_some(),
+        }
     }
 
     /// The part of `label` that these selectors compare.

@@ -10,7 +10,8 @@ fn message(rng: &mut Rng) -> (PeerId, Tag) {
 fn selector(rng: &mut Rng) -> Selector {
     let (peer, tag) = message(rng);
     let ignore = [0, 0, 1, 6, 8, u64::MAX][rng.usize(..6)];
-    Selector { space: tag.space, bits: tag.bits, ignore, source: rng.bool().then_some(peer) }
+    let any = Selector::tag(tag.bits).ignore(ignore).in_space(tag.space);
+    if rng.bool() { any.from(peer) } else { any }
 }
 
 #[test]

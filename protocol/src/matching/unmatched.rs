@@ -161,7 +161,7 @@ impl<T> Unmatched<T> {
     }
 
     fn search(&mut self, selector: &Selector) -> Option<u32> {
-        if self.counts[usize::from(selector.space.0)] == 0 {
+        if self.counts[usize::from(selector.space().0)] == 0 {
             return None;
         }
         if self.len() <= SHORT {
