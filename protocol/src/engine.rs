@@ -187,6 +187,15 @@ impl Engine {
         worked
     }
 
+    /// Like [`progress`](Self::progress), unless the only provider in use has been polled since the
+    /// last call. Whoever did that is receiving, and takes messages faster than they can be stored.
+    pub fn progress_if_neglected(&mut self) {
+        if !self.sole_rail().is_some_and(|index| self.rails[index].polled) {
+            self.progress();
+        }
+        self.rails.iter_mut().for_each(|rail| rail.polled = false);
+    }
+
     /// The only provider in use, if there is nothing to do but poll it.
     #[inline(always)]
     pub(crate) fn sole_rail(&self) -> Option<usize> {

@@ -42,6 +42,8 @@ pub(crate) struct Rail {
     pub timed: bool,
     /// Polls in a row that found nothing.
     pub idle: u32,
+    /// It has been polled since the last [`Engine::progress_if_neglected`].
+    pub polled: bool,
 }
 
 impl Rail {
@@ -60,6 +62,7 @@ impl Rail {
             cursor: 0,
             timed,
             idle: 0,
+            polled: false,
         }
     }
 
@@ -97,7 +100,7 @@ impl Rail {
     pub fn poll(&mut self) {
         let Some(endpoint) = &mut self.endpoint else { return };
         self.events.packets.clear();
-        self.cursor = 0;
+        (self.cursor, self.polled) = (0, true);
         endpoint.poll(&mut self.events);
         if self.events.notices.len() > 1 {
             // They are handled by popping.

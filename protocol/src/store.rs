@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 use weft_core::{Memory, Result, zeroed};
 
 use crate::{
-    Engine, Envelope, OpId, PeerId, Tag, Ticket,
+    Engine, Envelope, OpId, PeerId, Selector, Tag, Ticket,
     credit::OVERHEAD,
     op::{State, Taker},
     peer::Peer,
+    send::copy_small,
     wire::Exported,
 };
 
@@ -66,7 +67,7 @@ impl Engine {
         let mut inline = [0; INLINE];
         let payload = match inline.get_mut(..body.len()) {
             Some(room) => {
-                crate::send::copy_small(room, body);
+                copy_small(room, body);
                 Payload::Inline(inline)
             }
             None => Payload::Heap(body.to_vec()),
@@ -126,6 +127,25 @@ impl Engine {
             let stored = self.unstore(place);
             self.hand_over(op, stored);
         }
+    }
+
+    /// Receives the first stored message that `selector` accepts into `into`, if all of it is in one
+    /// piece and fits. Otherwise it does nothing.
+    pub fn recv_stored(&mut self, selector: Selector, into: &mut [u8]) -> Option<Envelope> {
+        let place = self.unmatched.find(&selector)?;
+        let stored @ &Stored { envelope, .. } = self.unmatched.get(place);
+        let bytes = match &stored.payload {
+            Payload::Inline(bytes) => &bytes[..envelope.len],
+            Payload::Heap(bytes) => bytes,
+            _ => return None,
+        };
+        copy_small(into.get_mut(..envelope.len)?, bytes);
+        self.counters.messages_received += 1;
+        self.counters.bytes_copied_in += envelope.len as u64;
+        let cost = stored.cost();
+        self.unmatched.remove(place);
+        self.discharge(self.index_of(envelope.peer), cost);
+        Some(envelope)
     }
 
     /// Gives a stored message to a receive that has accepted its envelope.

@@ -98,7 +98,8 @@ impl Remote {
     }
 
     /// Guesses the size of the transfer that `local` is part of. A long one comes in consecutive
-    /// parts, and the peer copies its other half.
+    /// parts, and the peer copies its other half. The guess errs low, since with no ring between
+    /// them, a source and a target that just fill the cache still mostly stay in it.
     #[inline]
     fn whole(&mut self, local: NonNull<[u8]>) -> usize {
         let start = local.addr().get();
@@ -106,7 +107,7 @@ impl Remote {
             (self.last_run, self.run.start) = (self.run.len(), start);
         }
         self.run.end = start + local.len();
-        2 * self.run.len().max(self.last_run)
+        self.run.len().max(self.last_run) / 2 * 3
     }
 
     /// # Safety

@@ -116,8 +116,21 @@ impl Endpoint {
         if let Some(envelope) = self.enter().engine.recv_at_once(selector, buffer, patience) {
             return Ok(envelope);
         }
+        self.recv_slowly(selector, buffer, None)
+    }
+
+    #[inline(never)]
+    fn recv_slowly(
+        &mut self,
+        selector: Selector,
+        buffer: &mut [u8],
+        timeout: Option<Duration>,
+    ) -> Result<Envelope> {
+        if let Some(envelope) = self.enter().engine.recv_stored(selector, buffer) {
+            return Ok(envelope);
+        }
         // SAFETY: lent for this call.
-        self.recv_lent(selector, unsafe { lend_mut(buffer) }, None)
+        self.recv_lent(selector, unsafe { lend_mut(buffer) }, timeout)
     }
 
     #[inline(never)]
@@ -140,8 +153,7 @@ impl Endpoint {
         buffer: &mut [u8],
         timeout: Duration,
     ) -> Result<Envelope> {
-        // SAFETY: lent for this call.
-        let received = self.recv_lent(selector.into(), unsafe { lend_mut(buffer) }, Some(timeout));
+        let received = self.recv_slowly(selector.into(), buffer, Some(timeout));
         received.map_err(|error| match error.kind() {
             ErrorKind::Cancelled => {
                 Error::new(ErrorKind::TimedOut, format!("no message matched within {timeout:?}"))

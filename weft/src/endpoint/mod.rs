@@ -92,7 +92,7 @@ impl Owner {
         }
         if requests.chores() {
             driver.chores(Instant::now());
-            driver.progress();
+            driver.progress_by(Engine::progress_if_neglected);
             driver.engine.flush_batches();
             driver.tell_user();
             self.shared.batches.store(driver.engine.batches(), Relaxed);
