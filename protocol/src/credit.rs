@@ -82,7 +82,9 @@ pub(crate) struct Purse {
 
 impl Engine {
     pub(crate) fn open_account(&mut self, p: usize) {
-        self.peers[p].account.window = FIRST_WINDOW.min(self.pool.free() / 64).max(4 * OVERHEAD);
+        // However many peers join and stay idle, a quarter of the budget is left for the busy ones.
+        let spare = self.pool.free().saturating_sub(self.pool.budget / 4);
+        self.peers[p].account.window = FIRST_WINDOW.min(spare / 48).max(4 * OVERHEAD);
         self.top_up(p);
         if self.peers[p].account.granted == 0 {
             // The sender says what it needs only after a first grant.
