@@ -29,7 +29,7 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(1);
-/// How long a visit waits for more after it has found work, before it sleeps.
+/// How long a visit that traffic has caused waits for more after it has found work, before it sleeps.
 const LINGER: Duration = Duration::from_micros(30);
 /// The epoll data of the thread's own bell.
 const BELL: u64 = u64::MAX;
@@ -210,12 +210,11 @@ impl Service {
             Owner::Present | Owner::Silent => shared.driver.visit(),
         };
         let due = match &mut visit {
-            Some(visit) => {
-                catch_unwind(AssertUnwindSafe(|| self.work(key, visit))).unwrap_or_else(|_| {
+            Some(visit) => catch_unwind(AssertUnwindSafe(|| self.work(key, visit, woken)))
+                .unwrap_or_else(|_| {
                     visit.abandon();
                     None
-                })
-            }
+                }),
             None => {
                 Some(Instant::now() + if shared.batches.load(Relaxed) { TICK / 2 } else { TICK })
             }
@@ -228,14 +227,14 @@ impl Service {
     }
 
     /// Runs the engine until it can sleep, or for one tick. Returns when to come back.
-    fn work(&self, key: usize, driver: &mut Visit<'_, Driver>) -> Option<Instant> {
-        let start = Instant::now();
+    fn work(&self, key: usize, driver: &mut Visit<'_, Driver>, woken: bool) -> Option<Instant> {
+        let (start, linger) = (Instant::now(), if woken { LINGER } else { Duration::ZERO });
         let (mut now, mut busy_until) = (start, start);
         driver.service_visits += 1;
         driver.engine.set_time(now);
         loop {
             if driver.progress() {
-                busy_until = now + LINGER;
+                busy_until = now + linger;
             } else if now >= busy_until {
                 let due = driver.chores(now);
                 if !report(driver) && driver.engine.arm() {

@@ -6,7 +6,7 @@ use std::{
     sync::atomic::{Ordering, fence},
 };
 
-use weft_core::{Blob, ConnId, Error, ErrorKind, Packet, Result, prefetch};
+use weft_core::{Blob, ConnId, Error, ErrorKind, Events, Packet, Result, prefetch};
 
 use crate::{
     area::Area,
@@ -169,21 +169,22 @@ impl Connection {
         !inline
     }
 
-    /// Lets go of the last packets, appends some more, and counts those.
+    /// Lets go of the last packets, and appends some more. False if there were none.
     #[inline(always)]
     pub fn poll(
         &mut self,
         conn: ConnId,
         alone: bool,
-        packets: &mut Vec<Packet>,
-    ) -> Result<usize, Corrupt> {
+        events: &mut Events,
+    ) -> Result<bool, (ConnId, Corrupt)> {
+        let packets = &mut events.packets;
         let taken = if self.marks.busy {
             self.release();
             // Right behind a streaming producer, each look would take the line that it is writing.
             if self.crowding && alone {
                 cpu::hang_back();
             }
-            self.consumer.take(BATCH, |bytes| packets.push(Packet { conn, bytes }))?
+            self.consumer.take(BATCH, |bytes| packets.push(Packet { conn, bytes }))
         } else if self.consumer.is_ready() {
             // After a pause one packet is likely all there is, and looking further is a cache miss.
             self.consumer.take(1, |bytes| {
@@ -191,16 +192,17 @@ impl Connection {
                     expect_answer(&self.producer, bytes);
                 }
                 packets.push(Packet { conn, bytes });
-            })?
+            })
         } else {
-            return Ok(0);
+            return Ok(false);
         };
+        let taken = taken.map_err(|record| (conn, record))?;
         self.heard = self.heard.saturating_add(taken.packets);
         let small = (taken.bulk as usize) < taken.packets * CROWDED;
         self.crowding = taken.caught_up && small && self.heard > STREAM;
         self.marks.busy = taken.packets > 0;
         self.marks.recent = true;
-        Ok(taken.packets)
+        Ok(self.marks.busy)
     }
 
     /// Lets go of the packets that were taken.

@@ -24,8 +24,8 @@ use crate::{
     segment::Segment,
 };
 
-/// A poll visits no further connection once it has this many packets.
-const POLL: usize = 256;
+/// Among more rings than this, a poll looks at so many between two looks at the likeliest.
+const GROUP: usize = 4;
 /// With no more rings than this in use, a poll can afford to wait on one of them.
 const FEW: usize = 2;
 /// How long a ring stays watched after its last packet, divided by the number watched.
@@ -40,8 +40,10 @@ pub struct ShmEndpoint {
     connections: Vec<Option<Connection>>,
     /// Hands out the ids, and holds each offer until it is accepted.
     offers: Slab<Option<Offer>>,
-    /// Those that every poll looks at. The others are parked: their peers will ring the bell.
+    /// Those that polls look at. The others are parked: their peers will ring the bell.
     watched: Vec<ConnId>,
+    /// Where among them the last poll of a crowd stopped.
+    cursor: usize,
     /// Those that refused a send.
     starved: Vec<ConnId>,
     /// Those whose outgoing bulk area is in memory.
@@ -87,6 +89,7 @@ impl ShmEndpoint {
             connections: Vec::new(),
             offers: Slab::new(),
             watched: Vec::new(),
+            cursor: 0,
             starved: Vec::new(),
             bulky: Vec::new(),
             ending: Vec::new(),
@@ -201,6 +204,29 @@ impl ShmEndpoint {
         });
     }
 
+    /// Goes on round the rings until some have packets. The first in the list is the last that had
+    /// any, and so the likeliest: it waits only for one group, however many there are.
+    #[inline(never)]
+    fn poll_crowd(&mut self, events: &mut Events) -> Result<(), (ConnId, Corrupt)> {
+        let (count, likeliest, mut found) = (self.watched.len(), self.watched[0], None);
+        for visited in 1..count {
+            self.cursor = if self.cursor + 1 < count { self.cursor + 1 } else { 1 };
+            let id = self.watched[self.cursor];
+            if listed(&mut self.connections, id).poll(id, false, events)? {
+                found = Some(self.cursor);
+            }
+            if visited.is_multiple_of(GROUP)
+                && (found.is_some() || listed(&mut self.connections, likeliest).consumer.is_ready())
+            {
+                break;
+            }
+        }
+        if !listed(&mut self.connections, likeliest).poll(likeliest, false, events)? {
+            self.watched.swap(0, found.unwrap_or(0));
+        }
+        Ok(())
+    }
+
     /// Whether a refused send is worth another try.
     fn may_retry(&mut self) -> bool {
         let before = self.starved.len();
@@ -251,16 +277,17 @@ unsafe impl CompletionQueue for ShmEndpoint {
         if self.armed | self.bell.has_rung() {
             self.answer();
         }
-        let (mut total, alone) = (0, self.watched.len() <= FEW);
-        for (visited, &id) in self.watched.iter().enumerate() {
-            match listed(&mut self.connections, id).poll(id, alone, &mut events.packets) {
-                Ok(count) => total += count,
-                Err(record) => return self.fail(id, corrupt(record), events),
-            }
-            if total >= POLL {
-                self.watched.rotate_left(visited + 1);
-                break;
-            }
+        let alone = self.watched.len() <= FEW;
+        let polled = if self.watched.len() > GROUP {
+            self.poll_crowd(events)
+        } else {
+            let mut all = self.watched.iter();
+            all.try_for_each(|&id| {
+                listed(&mut self.connections, id).poll(id, alone, events).map(drop)
+            })
+        };
+        if let Err((id, record)) = polled {
+            return self.fail(id, corrupt(record), events);
         }
         if !self.ending.is_empty() {
             self.report_ended(events);
