@@ -14,6 +14,8 @@ use crate::{
 
 /// Packets up to this size are filled in place.
 const IN_PLACE: usize = 256;
+/// Copying so many bytes takes about as long as the two system calls of an acknowledgement.
+const WORTH_AN_ACK: usize = 128 << 10;
 
 impl Engine {
     /// Sends a message that fits one packet, if nothing is in its way. False if it did nothing.
@@ -194,7 +196,7 @@ impl Engine {
         // Whoever has other operations under way does not wait for this one. Keeping a long message
         // until it is acknowledged then costs less than copying it for replay.
         let peer = &self.peers[p];
-        let unhurried = len > peer.packet
+        let unhurried = len >= WORTH_AN_ACK
             && peer.outbox.log.is_some()
             && capabilities.contains(Capabilities::PIECES)
             && (peer.outbox.is_pipelined() || self.ops.has_queued());

@@ -114,7 +114,7 @@ fn measure(
                 &args.sizes
             };
             // The cores can move at any time, so a few sizes at once keep the contestants close.
-            for sizes in sizes.chunks(sizes.len().div_ceil(sizes.len().div_ceil(10))) {
+            for sizes in sizes.chunks(sizes.len().div_ceil(sizes.len().div_ceil(4))) {
                 let mut lines = vec![limits::cache_line(rig)?];
                 let mut figures: Vec<Figure> = Vec::new();
                 let count = row.contestants.len();
