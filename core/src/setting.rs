@@ -30,6 +30,18 @@ pub struct Setting {
     pub help: &'static str,
 }
 
+impl Setting {
+    /// A setting from its fields, for a table of them.
+    pub const fn new(
+        key: &'static str,
+        kind: SettingKind,
+        default: &'static str,
+        help: &'static str,
+    ) -> Self {
+        Self { key, kind, default, help }
+    }
+}
+
 /// The checked value of a [`Setting`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Value {

@@ -4,6 +4,7 @@ use std::{
     os::fd::OwnedFd,
     ptr::NonNull,
     sync::atomic::{Ordering, fence},
+    time::Duration,
 };
 
 use weft_core::{Blob, ConnId, Error, ErrorKind, Events, Packet, Result, prefetch};
@@ -25,6 +26,8 @@ use crate::{
 const BATCH: usize = 64;
 /// How many packets must arrive unanswered to count as a stream. Below it, the sender may be waiting.
 const STREAM: usize = 128;
+/// A pause for each packet so far, so that it adds no more than the stream has taken if that ends.
+const PAUSE: Duration = Duration::from_nanos(16);
 /// Packets of this size take so long to write that looking for the next costs the producer little.
 const CROWDED: usize = 24 << 10;
 
@@ -182,7 +185,7 @@ impl Connection {
             self.release();
             // Right behind a streaming producer, each look would take the line that it is writing.
             if self.crowding && alone {
-                cpu::hang_back();
+                cpu::hang_back(PAUSE * self.heard.min(4 * STREAM) as u32);
             }
             self.consumer.take(BATCH, |bytes| packets.push(Packet { conn, bytes }))
         } else if self.consumer.is_ready() {

@@ -52,11 +52,11 @@ pub unsafe fn zero(lines: NonNull<[u8]>) {
     }
 }
 
-/// Keeps this core off shared lines for two microseconds.
+/// Keeps this core off shared lines for a while.
 #[cold]
-pub fn hang_back() {
+pub fn hang_back(time: Duration) {
     let start = Instant::now();
-    while start.elapsed() < Duration::from_micros(2) {
+    while start.elapsed() < time {
         std::hint::spin_loop();
     }
 }

@@ -13,43 +13,49 @@ use crate::choice::Wish;
 /// How often a reliable connection sends again. Soft-RoCE takes 7, the largest, to mean for ever.
 pub(crate) const RETRIES: u8 = 6;
 
-const fn setting(
-    key: &'static str,
-    kind: SettingKind,
-    default: &'static str,
-    help: &'static str,
-) -> Setting {
-    Setting { key, kind, default, help }
-}
-
 pub(crate) const ALL: &[Setting] = &[
-    setting("verbs.device", Text, "the best active one", "The RDMA device, such as mlx5_0"),
-    setting("verbs.port", Count(1, 255), "the best active one", "The device's port"),
-    setting("verbs.gid_index", Count(0, 255), "chosen for each peer", "The port's address"),
-    setting(
+    Setting::new("verbs.device", Text, "the best active one", "The RDMA device, such as mlx5_0"),
+    Setting::new("verbs.port", Count(1, 255), "the best active one", "The device's port"),
+    Setting::new("verbs.gid_index", Count(0, 255), "chosen for each peer", "The port's address"),
+    Setting::new(
         "verbs.mtu",
         Choice(&["256", "512", "1024", "2048", "4096"]),
         "the port's",
         "The largest packet on the wire",
     ),
-    setting("verbs.pkey_index", Count(0, 65535), "0", "The InfiniBand partition"),
-    setting("verbs.service_level", Count(0, 15), "0", "The InfiniBand service level"),
-    setting("verbs.traffic_class", Count(0, 255), "0", "The RoCE traffic class: 4 times the DSCP"),
-    setting("verbs.timeout", Time, "1s", "How long a silent path is tried before it fails"),
-    setting("verbs.inline", Size(0, 1024), "220", "The largest packet inside its work request"),
-    setting(
+    Setting::new("verbs.pkey_index", Count(0, 65535), "0", "The InfiniBand partition"),
+    Setting::new("verbs.service_level", Count(0, 15), "0", "The InfiniBand service level"),
+    Setting::new(
+        "verbs.traffic_class",
+        Count(0, 255),
+        "0",
+        "The RoCE traffic class: 4 times the DSCP",
+    ),
+    Setting::new("verbs.timeout", Time, "1s", "How long a silent path is tried before it fails"),
+    Setting::new(
+        "verbs.inline",
+        Size(0, 1024),
+        "220",
+        "The largest packet inside its work request",
+    ),
+    Setting::new(
         "verbs.receives",
         Count(4, 4096),
         "32, or 128 for verbs:ud",
         "Receive buffers for each peer (verbs:rc), or in the shared queue at first",
     ),
-    setting(
+    Setting::new(
         "verbs.max_receives",
         Count(4, 1 << 16),
         "1024, within an eighth of `ulimit -l`",
         "Receive buffers that the shared queue may grow to",
     ),
-    setting("verbs.lanes", Count(0, 1 << 16), "256", "Channels that get a queue pair of their own"),
+    Setting::new(
+        "verbs.lanes",
+        Count(0, 1 << 16),
+        "256",
+        "Channels that get a queue pair of their own",
+    ),
 ];
 
 /// The settings as read. `None` leaves the choice to the device and the locked-memory limit.

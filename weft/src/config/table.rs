@@ -10,28 +10,19 @@ use weft_protocol::{EagerCopy, Policies, Registration, Reliability, Rendezvous};
 const MOST: u64 = 1 << 50;
 const MAX_EAGER: u64 = Policies::MAX_EAGER as u64;
 
-const fn setting(
-    key: &'static str,
-    kind: SettingKind,
-    default: &'static str,
-    help: &'static str,
-) -> Setting {
-    Setting { key, kind, default, help }
-}
-
 /// The settings of the whole fabric. A default is read like any value, unless it is for `Text`.
 #[rustfmt::skip]
 pub(super) const GENERAL: &[Setting] = &[
-    setting("provider", Text, "the best for each peer", "The providers to use, in order of preference"),
-    setting("budget", Size(4 << 10, MOST), "64 MiB", "An endpoint's memory for unmatched messages"),
-    setting("untagged_limit", Size(0, MOST), "1 GiB", "The largest message that a receive allocates for"),
-    setting("peer_timeout", Time, "30s", "How soon a vanished host is noticed"),
-    setting("close_timeout", Time, "10s", "How long closing waits for sends to leave"),
-    setting("spin", Time, "200us", "How long a wait polls before it sleeps"),
-    setting("auth_key", Text, "none", "The secret that peers who meet by name must share"),
-    setting("allow_unauthenticated", Flag, "false", "Listen beyond loopback with no key"),
-    setting("bind", Text, "every interface", "The IP address at which an endpoint listens"),
-    setting("advertise", Text, "chosen from the interfaces", "The one or two IP addresses that peers dial"),
+    Setting::new("provider", Text, "the best for each peer", "The providers to use, in order of preference"),
+    Setting::new("budget", Size(4 << 10, MOST), "64 MiB", "An endpoint's memory for unmatched messages"),
+    Setting::new("untagged_limit", Size(0, MOST), "1 GiB", "The largest message that a receive allocates for"),
+    Setting::new("peer_timeout", Time, "30s", "How soon a vanished host is noticed"),
+    Setting::new("close_timeout", Time, "10s", "How long closing waits for sends to leave"),
+    Setting::new("spin", Time, "200us", "How long a wait polls before it sleeps"),
+    Setting::new("auth_key", Text, "none", "The secret that peers who meet by name must share"),
+    Setting::new("allow_unauthenticated", Flag, "false", "Listen beyond loopback with no key"),
+    Setting::new("bind", Text, "every interface", "The IP address at which an endpoint listens"),
+    Setting::new("advertise", Text, "chosen from the interfaces", "The one or two IP addresses that peers dial"),
 ];
 
 /// A field of [`Policies`], as a setting.
@@ -44,7 +35,7 @@ pub(super) struct Policy {
 macro_rules! size {
     ($field:ident, $most:expr, $help:literal) => {
         Policy {
-            setting: setting(stringify!($field), Size(0, $most), "", $help),
+            setting: Setting::new(stringify!($field), Size(0, $most), "", $help),
             get: |policies| Value::Number(policies.$field as u64),
             set: |policies, value| {
                 if let Value::Number(size) = value {
@@ -58,7 +49,7 @@ macro_rules! size {
 macro_rules! choice {
     ($field:ident: $type:ident { $($word:literal => $variant:ident),* }, $help:literal) => {
         Policy {
-            setting: setting(stringify!($field), Choice(&[$($word),*]), "", $help),
+            setting: Setting::new(stringify!($field), Choice(&[$($word),*]), "", $help),
             get: |policies| Value::Text(match policies.$field { $($type::$variant => $word),* }.into()),
             set: |policies, value| $(if *value == Value::Text($word.into()) {
                 policies.$field = $type::$variant;

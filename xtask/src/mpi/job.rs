@@ -90,8 +90,6 @@ impl Job<'_> {
 
     pub fn in_guest(&self, program: &Path) -> Command {
         let mut guest = Command::new(cargo::root().join("xtask/rdma-vm"));
-        // With two emulated CPUs, the kernel can crash while it patches its own code at boot.
-        guest.env("RDMA_VM_CPUS", "1");
         guest.current_dir(cargo::root()).args(["sh", "-c", r#""$@" 2>&1"#, "sh"]);
         self.launch(guest, program)
     }
