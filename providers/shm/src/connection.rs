@@ -28,6 +28,8 @@ const BATCH: usize = 64;
 const STREAM: usize = 128;
 /// A pause for each packet so far, so that it adds no more than the stream has taken if that ends.
 const PAUSE: Duration = Duration::from_nanos(16);
+/// A stream brings at least so many packets in a pause.
+const FLOWING: usize = 2;
 /// Packets of this size take so long to write that looking for the next costs the producer little.
 const CROWDED: usize = 24 << 10;
 
@@ -119,7 +121,7 @@ pub struct Connection {
     pub producer: Producer,
     pub consumer: Consumer,
     pub marks: Marks,
-    /// How many packets have arrived since the last send.
+    /// How many packets have arrived since the last send, or since a pause that was in vain.
     heard: usize,
     /// The last poll caught up with a stream.
     crowding: bool,
@@ -184,10 +186,16 @@ impl Connection {
         let taken = if self.marks.busy {
             self.release();
             // Right behind a streaming producer, each look would take the line that it is writing.
-            if self.crowding && alone {
+            let paused = self.crowding && alone;
+            if paused {
                 cpu::hang_back(PAUSE * self.heard.min(4 * STREAM) as u32);
             }
-            self.consumer.take(BATCH, |bytes| packets.push(Packet { conn, bytes }))
+            let taken = self.consumer.take(BATCH, |bytes| packets.push(Packet { conn, bytes }));
+            if paused && taken.as_ref().is_ok_and(|taken| taken.packets < FLOWING) {
+                // It has ended, or was only a trickle in one direction.
+                self.heard = 1;
+            }
+            taken
         } else if self.consumer.is_ready() {
             // After a pause one packet is likely all there is, and looking further is a cache miss.
             self.consumer.take(1, |bytes| {
