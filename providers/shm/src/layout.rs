@@ -16,7 +16,8 @@ pub const PACKET: usize = (64 << 10) + 64;
 
 /// How many bytes of records the producer zeroes at a time.
 pub const STRIDE: u32 = 8 << 10;
-/// How much of the bulk area a conversation of small packets keeps to, and a stream zeroes at a time.
+/// How much of the bulk area a conversation of small packets keeps to, and the least that a stream
+/// zeroes at a time.
 pub const WINDOW: u32 = 32 << 10;
 
 /// A processor that fetches lines ahead of a reader stops at multiples of this.

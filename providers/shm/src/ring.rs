@@ -21,9 +21,9 @@ const LINE: u32 = 64;
 /// Records start at multiples of this.
 const SLOT: u32 = 32;
 const HEADER: usize = 8;
-/// Ordinary stores copy packets up to this size, and each waits for its line. Beyond it, `memcpy`
-/// replaces whole lines without fetching them.
-const STORED: u32 = 2048 + LINE;
+/// Copying a packet up to this size mostly waits for its lines to be taken from the consumer, so a
+/// stream of them takes lines in batches. A longer copy hides that wait.
+const SHORT: u32 = 4096 + 2 * LINE;
 /// The most of an answer's place that is claimed line by line.
 const CLAIMED: u32 = 8 << 10;
 
@@ -205,12 +205,12 @@ impl Producer {
                 self.answer = size;
             }
             // A connection's first few packets are no stream, and should touch no further pages.
-            Traffic::Stream if size <= STORED && head >= WINDOW / 4 => {
-                let done = Some(self.claimed.wrapping_sub(head)).filter(|done| *done < 2 * WINDOW);
-                let done = done.unwrap_or(0);
-                if done < size && self.has_bulk(done + WINDOW) {
+            Traffic::Stream if size <= SHORT && head >= WINDOW / 4 => {
+                let done = Some(self.claimed.wrapping_sub(head)).filter(|done| *done < 4 * WINDOW);
+                let (done, batch) = (done.unwrap_or(0), WINDOW.max(16 * size));
+                if done < size && self.has_bulk(done + batch) {
                     let at = head.wrapping_add(done) % BULK;
-                    let len = WINDOW.min(BULK - at);
+                    let len = batch.min(BULK - at);
                     // SAFETY: this room is free, and ends within the area.
                     unsafe { self.lane.bulk.zero(at as usize, len as usize) };
                     self.claimed = head.wrapping_add(done + len);
