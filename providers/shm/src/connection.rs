@@ -28,8 +28,8 @@ const BATCH: usize = 64;
 const STREAM: usize = 128;
 /// A pause for each packet so far, so that it adds no more than the stream has taken if that ends.
 const PAUSE: Duration = Duration::from_nanos(16);
-/// A stream brings at least so many packets in a pause.
-const FLOWING: usize = 2;
+/// A sender that takes more such pauses for a packet is not held up by a look, and gets no more.
+const SLOWEST: usize = 32;
 /// Packets of this size take so long to write that looking for the next costs the producer little.
 const CROWDED: usize = 24 << 10;
 
@@ -186,13 +186,13 @@ impl Connection {
         let taken = if self.marks.busy {
             self.release();
             // Right behind a streaming producer, each look would take the line that it is writing.
-            let paused = self.crowding && alone;
-            if paused {
-                cpu::hang_back(PAUSE * self.heard.min(4 * STREAM) as u32);
+            let pause = if self.crowding && alone { self.heard.min(4 * STREAM) } else { 0 };
+            if pause > 0 {
+                cpu::hang_back(PAUSE * pause as u32);
             }
             let taken = self.consumer.take(BATCH, |bytes| packets.push(Packet { conn, bytes }));
-            if paused && taken.as_ref().is_ok_and(|taken| taken.packets < FLOWING) {
-                // It has ended, or was only a trickle in one direction.
+            if taken.as_ref().is_ok_and(|taken| taken.caught_up && taken.packets * SLOWEST < pause)
+            {
                 self.heard = 1;
             }
             taken
@@ -210,7 +210,8 @@ impl Connection {
         let taken = taken.map_err(|record| (conn, record))?;
         self.heard = self.heard.saturating_add(taken.packets);
         let small = (taken.bulk as usize) < taken.packets * CROWDED;
-        self.crowding = taken.caught_up && small && self.heard > STREAM;
+        // A packet that was waited for had been caught up with.
+        self.crowding = (taken.caught_up || !self.marks.busy) && small && self.heard > STREAM;
         self.marks.busy = taken.packets > 0;
         self.marks.recent = true;
         Ok(self.marks.busy)
