@@ -124,12 +124,17 @@ impl Memory {
     /// Whether it can be received into.
     #[inline]
     pub fn is_writable(&self) -> bool {
-        match self {
-            Self::Empty | Self::Vec(_) | Self::Buffer(_) => true,
-            Self::Bytes(_) | Self::Shared(_) => false,
-            Self::Raw(raw) => raw.mode == Mode::Writable,
-            Self::Vectored(all) => all.writable,
+        // Tests in a row, since a jump table costs a receive more than all of them.
+        if let Self::Raw(raw) = self {
+            return raw.mode == Mode::Writable;
         }
+        matches!(self, Self::Empty | Self::Vec(_) | Self::Buffer(_)) || self.are_pieces_writable()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn are_pieces_writable(&self) -> bool {
+        matches!(self, Self::Vectored(all) if all.writable)
     }
 
     /// Its bytes, unless it is vectored.

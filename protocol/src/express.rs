@@ -21,11 +21,11 @@ use crate::{
 
 /// What [`Engine::receive_at_once`] came to.
 pub enum Polled {
-    /// A receive has its message. [`Engine::take_received`] comes next.
+    /// A receive has its message. [`Engine::take_polled`] comes next.
     Received(OpId, Envelope),
     /// There is nothing to do.
     Idle,
-    /// It takes [`Engine::progress`].
+    /// A completion is queued, or it takes [`Engine::progress`].
     Other,
 }
 
@@ -120,10 +120,10 @@ impl Engine {
     }
 
     /// Polls up to `patience_ns` for the next packet, and gives it to the oldest posted receive.
-    /// The caller has seen that no completion is queued.
     #[inline(always)]
     pub fn receive_at_once(&mut self, patience_ns: u32) -> Polled {
-        let Some(rail) = self.sole_rail().and_then(|index| self.rails.get_mut(index)) else {
+        let sole = self.sole_rail().filter(|_| !self.ops.has_queued());
+        let Some(rail) = sole.and_then(|index| self.rails.get_mut(index)) else {
             return Polled::Other;
         };
         if !rail.await_events(patience_ns) {
@@ -146,10 +146,16 @@ impl Engine {
         Polled::Received(receive, envelope)
     }
 
-    /// The completion of what [`receive_at_once`](Self::receive_at_once) has just received.
+    /// The completion that [`receive_at_once`](Self::receive_at_once) has just come to, or else the
+    /// next in the queue. Built in one place, it is not copied on its way to the caller.
     #[inline(always)]
-    pub fn take_received(&mut self, receive: OpId, envelope: Envelope) -> Completion {
-        Completion { envelope, ..self.ops.vacate(receive) }
+    pub fn take_polled(&mut self, polled: Polled) -> Option<Completion> {
+        let (id, envelope) = match polled {
+            Polled::Received(id, envelope) => (id, envelope),
+            Polled::Idle => return None,
+            Polled::Other => self.ops.dequeue()?,
+        };
+        Some(self.ops.vacate(id, envelope))
     }
 
     /// Polls up to `patience_ns` for the next packet. If it is a whole message for `selector` that

@@ -187,7 +187,8 @@ impl Engine {
     /// The next completion in the queue.
     #[inline(always)]
     pub fn completion(&mut self) -> Option<Completion> {
-        self.ops.dequeue()
+        let (id, envelope) = self.ops.dequeue()?;
+        Some(self.ops.vacate(id, envelope))
     }
 
     /// Whether [`completion`](Self::completion) would return one.

@@ -125,19 +125,20 @@ impl Ops {
         self.first != END
     }
 
+    /// Takes the first operation out of the queue, for [`vacate`](Self::vacate).
     #[inline(always)]
-    pub fn dequeue(&mut self) -> Option<Completion> {
+    pub fn dequeue(&mut self) -> Option<(OpId, Envelope)> {
         let slot = self.first;
-        let Slot { serial, next, .. } = *self.slots.get(slot as usize)?;
+        let Slot { serial, next, ref op, .. } = *self.slots.get(slot as usize)?;
         self.first = next;
-        Some(self.vacate(OpId { serial, slot }))
+        Some((OpId { serial, slot }, op.envelope))
     }
 
     /// Removes a completed operation, from the queue too.
     #[inline(always)]
     pub fn remove(&mut self, id: OpId) -> Completion {
         self.keep(id);
-        self.vacate(id)
+        self.vacate(id, self[id].envelope)
     }
 
     #[inline(always)]
@@ -163,7 +164,7 @@ impl Ops {
 
     /// Removes a completed operation that is not in the queue.
     #[inline(always)]
-    pub fn vacate(&mut self, id: OpId) -> Completion {
+    pub fn vacate(&mut self, id: OpId, envelope: Envelope) -> Completion {
         let Slot { serial, next, op, .. } = &mut self.slots[id.slot as usize];
         debug_assert!(
             matches!(op.state, State::Done) && op.rare.is_none() && op.pins == 0 && op.rank == 0
@@ -175,7 +176,7 @@ impl Ops {
             op: id,
             context: op.context,
             memory: std::mem::take(&mut op.memory),
-            envelope: op.envelope,
+            envelope,
             result: op.error.take().map_or(Ok(()), Err),
         }
     }

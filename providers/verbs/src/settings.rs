@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use weft_core::{
     Setting,
-    SettingKind::{self, Choice, Count, Size, Text, Time},
+    SettingKind::{Choice, Count, Size, Text, Time},
     Settings,
 };
 

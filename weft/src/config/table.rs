@@ -2,7 +2,7 @@
 
 use weft_core::{
     Setting,
-    SettingKind::{self, Choice, Flag, Size, Text, Time},
+    SettingKind::{Choice, Flag, Size, Text, Time},
     Value,
 };
 use weft_protocol::{EagerCopy, Policies, Registration, Reliability, Rendezvous};

@@ -213,16 +213,11 @@ impl Endpoint {
     #[inline(always)]
     pub fn poll(&mut self) -> Option<Completion> {
         let mut entry = self.enter_quietly();
-        if !entry.engine.has_completion() {
-            match entry.engine.receive_at_once(1) {
-                Polled::Received(receive, envelope) => {
-                    return Some(entry.engine.take_received(receive, envelope));
-                }
-                Polled::Idle => return None,
-                Polled::Other => entry.progress_and_tell(),
-            }
+        let polled = entry.engine.receive_at_once(1);
+        if matches!(polled, Polled::Other) && !entry.engine.has_completion() {
+            entry.progress_and_tell();
         }
-        entry.engine.completion()
+        entry.engine.take_polled(polled)
     }
 
     /// The next completion, if one is already waiting. It makes no progress.
@@ -237,13 +232,12 @@ impl Endpoint {
         let patience = self.crowding.patience_ns(self.owner.fabric.0.spin);
         let patience = timeout.map_or(patience, |time| time.as_nanos().min(patience.into()) as u32);
         let mut inside = self.enter();
-        if !inside.engine.has_completion()
-            && let Polled::Received(receive, envelope) = inside.engine.receive_at_once(patience)
-        {
-            return Some(inside.engine.take_received(receive, envelope));
+        let mut polled = inside.engine.receive_at_once(patience);
+        if !matches!(polled, Polled::Received(..)) {
+            inside.wait(timeout, |driver| driver.engine.has_completion().then_some(()))?;
+            polled = Polled::Other;
         }
-        inside.wait(timeout, |driver| driver.engine.has_completion().then_some(()))?;
-        inside.engine.completion()
+        inside.engine.take_polled(polled)
     }
 
     /// Waits for one operation. Other completions stay queued. An error means that `op` is not pending.
