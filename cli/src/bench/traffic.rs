@@ -122,11 +122,10 @@ impl Traffic {
         count: u64,
         mut lap: impl FnMut(),
     ) -> Result<()> {
-        if let (Path::Tagged { to, from }, Handling::Nothing) = (self.path, self.handling)
-            && !self.blocking
-            && self.immediate
-        {
-            return self.rally(session, (to, from), count, lap);
+        match self.plain() {
+            Some(path) if self.blocking => return self.rally::<true>(session, path, count, lap),
+            Some(path) if self.immediate => return self.rally::<false>(session, path, count, lap),
+            _ => {}
         }
         if session.leads() {
             for _ in 0..count {
@@ -143,10 +142,16 @@ impl Traffic {
         self.finish(session)
     }
 
-    /// A polled ping-pong of messages that are sent at once, with as little between a receive and the
+    /// The two ends of a tagged path, if nothing is done with the bytes.
+    fn plain(&self) -> Option<(PeerId, Selector)> {
+        let Path::Tagged { to, from } = self.path else { return None };
+        (self.handling == Handling::Nothing).then_some((to, from))
+    }
+
+    /// A ping-pong of sends that are over when they return, with as little between a receive and the
     /// next send as in `ucx_perftest`.
     #[inline(never)]
-    fn rally(
+    fn rally<const BLOCKING: bool>(
         &mut self,
         session: &mut Session,
         (to, from): (PeerId, Selector),
@@ -157,8 +162,9 @@ impl Traffic {
         let message = payload::bytes(&self.outgoing.free[0]);
         let mut memory = self.incoming.free.pop().unwrap_or_default();
         for turn in 0..count + u64::from(!leads) {
-            // It is refused if the eager limit has been set lower.
-            if (leads || turn > 0) && !session.endpoint.try_send(to, TAG, message).unwrap_or(false)
+            // `try_send` refuses it if the eager limit has been set lower.
+            if (leads || turn > 0)
+                && (BLOCKING || !session.endpoint.try_send(to, TAG, message).unwrap_or(false))
             {
                 session.endpoint.send(to, TAG, message)?;
             }
@@ -167,8 +173,12 @@ impl Traffic {
             } else if leads {
                 lap();
             }
-            session.endpoint.post_recv(from, memory, RECEIVE);
-            memory = Self::next_received(session, size)?;
+            if BLOCKING {
+                check_len(session.endpoint.recv(from, payload::bytes_mut(&mut memory))?.len, size)?;
+            } else {
+                session.endpoint.post_recv(from, memory, RECEIVE);
+                memory = Self::next_received(session, size)?;
+            }
         }
         self.incoming.free.push(memory);
         Ok(())
@@ -180,8 +190,7 @@ impl Traffic {
         loop {
             if let Some(Completion { memory, envelope, result, .. }) = session.endpoint.poll() {
                 result?;
-                let len = envelope.len;
-                ensure!(len == size, "a message of {size} bytes arrived with {len}");
+                check_len(envelope.len, size)?;
                 return Ok(memory);
             }
             session.pause()?;
@@ -195,8 +204,7 @@ impl Traffic {
             return (0..receives).try_for_each(|_| self.receive(session));
         }
         self.expect(receives);
-        if let (0, Path::Tagged { from, .. }, Handling::Nothing) = (sends, self.path, self.handling)
-        {
+        if let (0, Some((_, from))) = (sends, self.plain()) {
             self.recycle(session, from)?;
         }
         let burst = if receives == 0 { u64::MAX } else { WINDOW as u64 };
@@ -258,8 +266,7 @@ impl Traffic {
             if self.handling == Handling::Verify {
                 bytes.fill(0);
             }
-            let len = session.endpoint.recv(from, bytes)?.len;
-            ensure!(len == self.size, "a message of {} bytes arrived with {len}", self.size);
+            check_len(session.endpoint.recv(from, bytes)?.len, self.size)?;
             return self.handling.arrived(bytes);
         }
         self.start_receive(session)?;
@@ -360,8 +367,7 @@ impl Traffic {
             self.outgoing.free.push(done.memory);
             return Ok(());
         }
-        let len = done.envelope.len;
-        ensure!(len == self.size, "a message of {} bytes arrived with {len}", self.size);
+        check_len(done.envelope.len, self.size)?;
         if self.handling != Handling::Nothing {
             self.handling.arrived(payload::bytes(&done.memory))?;
         }
@@ -369,6 +375,12 @@ impl Traffic {
         self.awaited -= 1;
         Ok(())
     }
+}
+
+#[inline(always)]
+fn check_len(len: usize, size: usize) -> Result<()> {
+    ensure!(len == size, "a message of {size} bytes arrived with {len}");
+    Ok(())
 }
 
 impl Handling {
