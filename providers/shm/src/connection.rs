@@ -205,6 +205,7 @@ impl Connection {
                 packets.push(Packet { conn, bytes });
             })
         } else {
+            self.producer.prepare_turn();
             return Ok(false);
         };
         let taken = taken.map_err(|record| (conn, record))?;

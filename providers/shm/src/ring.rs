@@ -116,8 +116,10 @@ pub struct Producer {
     clean: u32,
     /// How far a stream has zeroed the bulk area ahead of itself.
     claimed: u32,
-    /// How much of the bulk area the last packet took, if it was one turn of a conversation.
+    /// How much of the bulk area the first packet of the last turn took.
     answer: u32,
+    /// The lines for the next turn have yet to be taken over.
+    unprepared: bool,
     /// The tail at the first refusal that the caller has not been told to retry.
     refused: Option<Position>,
     duty: Duty,
@@ -134,6 +136,7 @@ impl Producer {
             clean: RING,
             claimed: 0,
             answer: 0,
+            unprepared: false,
             refused: None,
             duty: Duty::new(lane.wants_packets, barrier),
             request: Request::new(lane.wants_room),
@@ -188,35 +191,38 @@ impl Producer {
             self.head.bulk = resume(self.head.bulk, fields);
         }
         let due = self.publish(fields, after(self.head.record, 0));
-        self.prepare(size, traffic);
+        match traffic {
+            Traffic::Turns => (self.answer, self.unprepared) = (size, true),
+            Traffic::Stream => self.prepare_stream(size),
+        }
         due
     }
 
-    /// Takes over the lines for the next packet, guessing that it is of the same size.
+    /// Takes over the lines ahead of a stream whose packets each take `size`.
     #[inline(always)]
-    fn prepare(&mut self, size: u32, traffic: Traffic) {
+    fn prepare_stream(&mut self, size: u32) {
         let head = self.head.bulk;
-        self.answer = 0;
-        match traffic {
-            // A full packet is followed at once by the rest of its message.
-            Traffic::Turns if (size as usize) < PACKET && self.has_bulk(size) => {
-                // SAFETY: this room is free, and the slack holds it.
-                unsafe { self.lane.bulk.zero((head % BULK) as usize, size as usize) };
-                self.answer = size;
-            }
-            // A connection's first few packets are no stream, and should touch no further pages.
-            Traffic::Stream if size <= SHORT && head >= WINDOW / 4 => {
-                let done = Some(self.claimed.wrapping_sub(head)).filter(|done| *done < 4 * WINDOW);
-                let (done, batch) = (done.unwrap_or(0), WINDOW.max(16 * size));
-                if done < size && self.has_bulk(done + batch) {
-                    let at = head.wrapping_add(done) % BULK;
-                    let len = batch.min(BULK - at);
-                    // SAFETY: this room is free, and ends within the area.
-                    unsafe { self.lane.bulk.zero(at as usize, len as usize) };
-                    self.claimed = head.wrapping_add(done + len);
-                }
-            }
-            _ => {}
+        // A connection's first few packets are no stream, and should touch no further pages.
+        if size > SHORT || head < WINDOW / 4 {
+            return;
+        }
+        let done = Some(self.claimed.wrapping_sub(head)).filter(|done| *done < 4 * WINDOW);
+        let (done, batch) = (done.unwrap_or(0), WINDOW.max(16 * size));
+        if done < size && self.has_bulk(done + batch) {
+            let at = head.wrapping_add(done) % BULK;
+            let len = batch.min(BULK - at);
+            // SAFETY: this room is free, and ends within the area.
+            unsafe { self.lane.bulk.zero(at as usize, len as usize) };
+            self.claimed = head.wrapping_add(done + len);
+        }
+    }
+
+    /// Uses spare time to take over the lines for the next turn, guessing that it starts like the last.
+    #[inline(always)]
+    pub fn prepare_turn(&mut self) {
+        if std::mem::take(&mut self.unprepared) && self.has_bulk(self.answer) {
+            // SAFETY: this room is free, and the slack holds it.
+            unsafe { self.lane.bulk.zero((self.head.bulk % BULK) as usize, self.answer as usize) };
         }
     }
 
