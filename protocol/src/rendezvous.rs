@@ -72,7 +72,8 @@ impl Engine {
                 },
             );
         }
-        if let Some(source) = source {
+        // Nothing would wait for an empty read, so it could fail after the send is over.
+        if let Some(source) = source.filter(|_| split > 0) {
             self.add_job(p, Job::Read { op: id, send, range: 0..split, source });
         }
         self.moved(p, id, 0);
