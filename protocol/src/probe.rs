@@ -7,10 +7,12 @@ use std::{
 };
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use weft_core::{Error, ErrorKind, Memory, Result};
 
 use crate::{
     Engine, Envelope, OpId, PeerId, Selector, Space, Tag, Ticket,
+    matching::{Match, Posted},
     op::State,
     receive::read_only,
     store::{Payload, Stored},
@@ -60,17 +62,20 @@ impl fmt::Debug for Claim {
     }
 }
 
-/// A posted probe, or the interest that an immediate call leaves while senders hold messages.
+/// The interest that a call leaves while senders hold messages.
 struct Probe {
     selector: Selector,
     serial: u64,
-    op: Option<OpId>,
     /// The first held message that it accepts.
     found: Option<(Envelope, Tag, OpId)>,
 }
 
 pub(crate) struct Probes {
     waiting: VecDeque<Probe>,
+    /// The posted probes, each under its operation's slot and the serial of the pass that it awaits.
+    posted: Posted,
+    /// The selector, the operation and that serial, by slot.
+    by_slot: HashMap<u32, (Selector, OpId, u64)>,
     /// Peers that hold messages for lack of credit.
     pub holders: BTreeSet<usize>,
     /// The serial of the latest receive or probe that a pass should serve.
@@ -82,13 +87,27 @@ pub(crate) struct Probes {
 impl Probes {
     pub fn new(wake: Arc<dyn Fn() + Send + Sync>) -> Self {
         let bin = Arc::new(Bin { dropped: Mutex::default(), wake });
-        Self { waiting: VecDeque::new(), holders: BTreeSet::new(), newest: 0, seek_due: false, bin }
+        Self {
+            waiting: VecDeque::new(),
+            posted: Posted::default(),
+            by_slot: HashMap::default(),
+            holders: BTreeSet::new(),
+            newest: 0,
+            seek_due: false,
+            bin,
+        }
     }
 
-    /// Whether new receives and messages are of any concern here.
+    /// Whether new receives are of any concern here.
     #[inline]
     pub fn is_busy(&self) -> bool {
         !self.waiting.is_empty() || !self.holders.is_empty()
+    }
+
+    /// Whether new messages are of any concern here.
+    #[inline]
+    pub fn await_messages(&self) -> bool {
+        !self.waiting.is_empty() || !self.by_slot.is_empty()
     }
 
     pub fn unanswered(&self) -> impl Iterator<Item = (Selector, u64)> {
@@ -96,12 +115,24 @@ impl Probes {
             .iter()
             .filter(|probe| probe.found.is_none())
             .map(|probe| (probe.selector, probe.serial))
+            .chain(self.posted.iter())
     }
 
     /// Withdraws a posted probe. False if `op` is none.
     pub fn remove(&mut self, op: OpId) -> bool {
-        let at = self.waiting.iter().position(|probe| probe.op == Some(op));
-        at.and_then(|at| self.waiting.remove(at)).is_some()
+        let Some(&(selector, _, serial)) =
+            self.by_slot.get(&op.slot).filter(|(_, own, _)| *own == op)
+        else {
+            return false;
+        };
+        self.posted.remove(&selector, OpId { serial, ..op });
+        self.by_slot.remove(&op.slot).is_some()
+    }
+
+    /// Takes the oldest posted probe that accepts a message, if it is older than `horizon`.
+    fn take(&mut self, peer: PeerId, tag: Tag, horizon: u64) -> Option<(Selector, OpId, u64)> {
+        let Match::Taken(key) = self.posted.take(peer, tag, horizon) else { return None };
+        self.by_slot.remove(&key.slot)
     }
 }
 
@@ -117,33 +148,31 @@ impl Engine {
             return Ok(Some(Sighting::Stored(place)));
         }
         selector.source.map(|source| self.admit(source)).transpose()?;
-        let mut interests = self.probes.waiting.iter().filter(|probe| probe.op.is_none());
-        if let Some(probe) = interests.find(|probe| probe.selector == selector) {
+        if let Some(probe) = self.probes.waiting.iter().find(|probe| probe.selector == selector) {
             return Ok(probe
                 .found
                 .map(|(envelope, tag, send)| Sighting::Held(envelope, tag, send)));
         }
         if !self.probes.holders.is_empty() {
-            let waiting = &mut self.probes.waiting;
-            if waiting.len() >= INTERESTS {
-                waiting
-                    .iter()
-                    .position(|probe| probe.op.is_none())
-                    .map(|oldest| waiting.remove(oldest));
+            if self.probes.waiting.len() >= INTERESTS {
+                self.probes.waiting.pop_front();
             }
-            self.pursue(selector, None);
+            let serial = self.renew();
+            self.probes.waiting.push_back(Probe { selector, serial, found: None });
         }
         Ok(None)
     }
 
-    fn pursue(&mut self, selector: Selector, op: Option<OpId>) {
+    fn pursue(&mut self, selector: Selector, op: OpId) {
         let serial = self.renew();
-        self.probes.waiting.push_back(Probe { selector, serial, op, found: None });
+        self.probes.posted.push(selector, OpId { serial, ..op });
+        self.probes.by_slot.insert(op.slot, (selector, op, serial));
     }
 
     /// A serial for a probe, which starts another pass.
     fn renew(&mut self) -> u64 {
-        (self.probes.newest, self.probes.seek_due) = (self.ops.next_serial(), true);
+        self.probes.newest = self.ops.next_serial();
+        self.probes.seek_due |= !self.probes.holders.is_empty();
         self.probes.newest
     }
 
@@ -162,7 +191,7 @@ impl Engine {
         let op = self.ops.insert(ticket, Memory::Empty, envelope, State::Waiting);
         match self.try_probe(selector) {
             Ok(Some(envelope)) => self.answer(op, envelope),
-            Ok(None) => self.pursue(selector, Some(op)),
+            Ok(None) => self.pursue(selector, op),
             Err(error) => self.fail(op, error),
         }
         op
@@ -275,7 +304,7 @@ impl Engine {
             self.receive_claimed(stored, Memory::Empty, Ticket::IGNORED);
         }
         if self.probes.holders.is_empty() {
-            self.probes.waiting.retain(|probe| probe.op.is_some() || probe.found.is_some());
+            self.probes.waiting.retain(|probe| probe.found.is_some());
         }
     }
 
@@ -306,13 +335,10 @@ impl Engine {
 
     /// Completes the posted probes that accept a message which has just been stored.
     pub(crate) fn answer_probes(&mut self, envelope: Envelope, tag: Tag) {
-        let mut answered = Vec::new();
-        self.probes.waiting.retain(|probe| {
-            let accepts = probe.selector.matches(envelope.peer, tag);
-            answered.extend(probe.op.filter(|_| accepts));
-            !accepts
-        });
-        answered.into_iter().for_each(|op| self.answer(op, envelope));
+        self.probes.waiting.retain(|probe| !probe.selector.matches(envelope.peer, tag));
+        while let Some((_, op, _)) = self.probes.take(envelope.peer, tag, u64::MAX) {
+            self.answer(op, envelope);
+        }
     }
 
     /// Shows the probes a held message that no receive of this pass took. If a newer receive is
@@ -337,11 +363,21 @@ impl Engine {
                 self.probes.waiting[at].serial = self.renew();
                 continue;
             }
-            let probe = &mut self.probes.waiting[at];
-            (probe.found, self.news) = (Some((envelope, tag, send)), true);
-            if let Some(op) = probe.op.take() {
-                self.answer(op, envelope);
+            (self.probes.waiting[at].found, self.news) = (Some((envelope, tag, send)), true);
+        }
+        while let Some((selector, op, serial)) = self.probes.take(envelope.peer, tag, horizon) {
+            if contending {
+                self.pursue(selector, op);
+                continue;
             }
+            // An immediate call that follows the completion must see the message too.
+            let found = Some((envelope, tag, send));
+            match self.probes.waiting.iter_mut().find(|probe| probe.selector == selector) {
+                Some(probe) => probe.found = probe.found.or(found),
+                None => self.probes.waiting.push_back(Probe { selector, serial, found }),
+            }
+            self.news = true;
+            self.answer(op, envelope);
         }
     }
 }

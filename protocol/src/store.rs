@@ -101,7 +101,7 @@ impl Engine {
             self.watch(p);
         }
         self.news = true;
-        if self.probes.is_busy() {
+        if self.probes.await_messages() {
             self.answer_probes(envelope, tag);
         }
     }

@@ -26,7 +26,7 @@ const MAX_CHANNELS: usize = 4096;
 const MAX_RECEIVES: usize = 1 << 20;
 
 /// An open channel. Ids are never reused within an endpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ChannelId {
     peer: PeerId,
     serial: u64,

@@ -100,6 +100,7 @@ impl Engine {
             if let State::Posted(selector) = &state.state {
                 self.posted.remove(selector, op);
             }
+            self.probes.remove(op);
             delivered &= state.rank == 0;
             failed = (state.rank != 0).then_some(op).or(failed);
             // All that pinned it went with the peer.

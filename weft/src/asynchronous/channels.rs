@@ -1,6 +1,6 @@
 //! Channels. A device may own a channel's posted receive, so a dropped one stays posted as a spare.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use weft_core::{Memory, Result};
 use weft_protocol::{ChannelId, Engine, Envelope, OpId, PeerId};
@@ -9,42 +9,54 @@ use super::{
     Failure, Handle,
     duty::Wait,
     operation::{Outcome, Undo, outcome, ticket},
-    seats::Seat,
-    tasks::Interest,
+    seats::{Seat, Seats},
+    tasks::Tasks,
 };
 use crate::driver::Driver;
 
-/// The receives of each channel that no future waits for. Ids are in the order of posting.
+/// The receives of each channel. Ids are in the order of posting.
 #[derive(Default)]
-pub(super) struct Spares(HashMap<ChannelId, BTreeSet<OpId>>);
+pub(super) struct Spares {
+    /// Those that no future waits for.
+    idle: HashMap<ChannelId, BTreeSet<OpId>>,
+    /// Those whose futures sleep, and must change to an older one that becomes idle.
+    awaited: BTreeMap<(ChannelId, OpId), Seat>,
+}
 
 impl Spares {
     /// Whether `channel` has a spare that is older than `own`.
-    pub fn precedes(&self, channel: ChannelId, own: OpId) -> bool {
-        self.0.get(&channel).and_then(BTreeSet::first).is_some_and(|first| *first < own)
+    fn precedes(&self, channel: ChannelId, own: OpId) -> bool {
+        self.idle.get(&channel).and_then(BTreeSet::first).is_some_and(|first| *first < own)
     }
 
-    fn add(&mut self, channel: ChannelId, op: OpId) {
-        self.0.entry(channel).or_default().insert(op);
+    fn add(&mut self, channel: ChannelId, op: OpId, seats: &mut Seats) {
+        self.idle.entry(channel).or_default().insert(op);
+        self.awaited.remove(&(channel, op));
+        while let Some((&later, &seat)) = self.awaited.range((channel, op)..).next()
+            && later.0 == channel
+        {
+            self.awaited.remove(&later);
+            seats.wake(seat);
+        }
     }
 
     fn take_oldest(&mut self, channel: ChannelId) -> Option<OpId> {
-        let spares = self.0.get_mut(&channel)?;
+        let spares = self.idle.get_mut(&channel)?;
         let oldest = spares.pop_first();
         if spares.is_empty() {
-            self.0.remove(&channel);
+            self.idle.remove(&channel);
         }
         oldest
     }
 
     /// Drops the spares of a channel that has been closed or has failed.
     fn forget(&mut self, engine: &mut Engine, channel: ChannelId) {
-        self.0.remove(&channel).into_iter().flatten().for_each(|op| engine.abandon(op));
+        self.idle.remove(&channel).into_iter().flatten().for_each(|op| engine.abandon(op));
     }
 
     /// Drops the spares that can no longer get a message, since their peer has left.
     pub fn prune(&mut self, engine: &mut Engine) {
-        self.0.retain(|_, spares| {
+        self.idle.retain(|_, spares| {
             spares.retain(|op| !engine.has_failed(*op) || engine.take(*op).is_none());
             !spares.is_empty()
         });
@@ -69,13 +81,13 @@ impl Wait for Receive {
     }
 
     fn check(&mut self, driver: &mut Driver) -> Option<Outcome> {
-        let (spares, op) = (&mut driver.tasks.spares, self.op.as_mut()?);
+        let (Tasks { spares, seats, .. }, op) = (&mut *driver.tasks, self.op.as_mut()?);
         if spares.precedes(self.channel, *op) {
             let older = spares.take_oldest(self.channel)?;
-            spares.add(self.channel, std::mem::replace(op, older));
-            driver.tasks.review(&mut driver.engine);
+            spares.add(self.channel, std::mem::replace(op, older), seats);
         }
         let outcome = outcome(&mut driver.engine, *op)?;
+        spares.awaited.remove(&(self.channel, *op));
         self.op = None;
         driver.tasks.rota.expecting = false;
         Some(outcome)
@@ -84,7 +96,7 @@ impl Wait for Receive {
     fn enrol(&mut self, driver: &mut Driver, seat: Seat) {
         if let Some(op) = self.op {
             driver.engine.set_context(op, seat.0);
-            driver.tasks.interests.insert(seat, Interest::Spare(self.channel, op));
+            driver.tasks.spares.awaited.insert((self.channel, op), seat);
         }
     }
 }
@@ -96,8 +108,7 @@ impl Undo for Receive {
 
     fn undo(&mut self, driver: &mut Driver) {
         if let Some(op) = self.op {
-            driver.tasks.spares.add(self.channel, op);
-            driver.tasks.review(&mut driver.engine);
+            driver.tasks.spares.add(self.channel, op, &mut driver.tasks.seats);
         }
     }
 }

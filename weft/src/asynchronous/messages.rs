@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use weft_core::{Memory, Result};
-use weft_protocol::{Claim, Envelope, PeerId, Selector, Tag};
+use weft_protocol::{Claim, Engine, Envelope, PeerId, Selector, Tag};
 
 use super::{Failure, Handle, tasks::Interest};
 
@@ -95,20 +95,12 @@ impl Handle {
 
     /// Waits for a message, and describes it without receiving it.
     pub async fn probe(&self, selector: impl Into<Selector>) -> Result<Envelope> {
-        let selector = selector.into();
-        self.ask(Interest::Message(selector), |driver| {
-            driver.engine.try_probe(selector).transpose()
-        })
-        .await
+        self.look(selector.into(), Engine::try_probe).await
     }
 
     /// Waits for a message, and takes it out of matching for [`recv_claimed`](Self::recv_claimed).
     pub async fn claim(&self, selector: impl Into<Selector>) -> Result<Claim> {
-        let selector = selector.into();
-        self.ask(Interest::Message(selector), |driver| {
-            driver.engine.try_claim(selector).transpose()
-        })
-        .await
+        self.look(selector.into(), Engine::try_claim).await
     }
 
     /// Receives a claimed message. Dropping the future discards it, as dropping the claim does.

@@ -54,6 +54,7 @@ mod channels;
 mod duty;
 mod handle;
 mod incoming;
+mod lookout;
 mod messages;
 mod operation;
 mod peers;

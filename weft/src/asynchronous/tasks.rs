@@ -2,24 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use weft_protocol::{ChannelId, Engine, OpId, PeerId, Selector};
+use weft_protocol::{Engine, PeerId};
 
 use super::{
     channels::Spares,
     duty::{Duty, Rota},
+    incoming::Arrivals,
     seats::{Seat, Seats, Woken},
     stream::Streams,
 };
 
-/// What a future waits for, other than an operation or a byte stream of its own.
+/// What a future waits for, other than an operation, a message or a byte stream of its own.
 #[derive(Clone, Copy)]
 pub(super) enum Interest {
     Event,
     Room(PeerId, usize),
-    Message(Selector),
     Connection(u16),
-    /// A dropped receive of a channel that is older than this one.
-    Spare(ChannelId, OpId),
 }
 
 /// The state of an endpoint's futures. Whoever runs the engine also runs this.
@@ -30,6 +28,7 @@ pub(crate) struct Tasks {
     pub(super) rota: Rota,
     pub(super) streams: Streams,
     pub(super) spares: Spares,
+    pub(super) arrivals: Arrivals,
     /// The last peer that is known to have left.
     departed: Option<PeerId>,
     /// The endpoint belongs to a handle, so its completions and news are for futures.
@@ -44,7 +43,7 @@ impl Tasks {
             self.review(engine);
         }
         while let Some(context) = engine.next_context() {
-            self.seats.wake(Seat(context));
+            self.seats.wake(self.arrivals.route(context));
         }
     }
 
@@ -60,9 +59,7 @@ impl Tasks {
             let met = match *interest {
                 Interest::Event => engine.has_event(),
                 Interest::Room(peer, len) => engine.can_send(peer, len) != Ok(false),
-                Interest::Message(selector) => engine.try_probe(selector) != Ok(None),
                 Interest::Connection(port) => self.streams.has_connection(port),
-                Interest::Spare(channel, own) => self.spares.precedes(channel, own),
             };
             if met {
                 self.seats.wake(*seat);
@@ -102,6 +99,7 @@ impl Tasks {
     /// The engine has dropped every operation and peer.
     pub fn abandon(&mut self) {
         self.streams.abandon();
+        self.arrivals.abandon();
         while self.seats.wake_any().is_some() {}
     }
 }
