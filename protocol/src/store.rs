@@ -5,10 +5,9 @@ use std::time::{Duration, Instant};
 use weft_core::{Memory, Result, zeroed};
 
 use crate::{
-    Engine, Envelope, OpId, PeerId, Selector, Tag, Ticket,
+    Engine, Envelope, OpId, Selector, Tag, Ticket,
     credit::OVERHEAD,
     op::{State, Taker},
-    peer::Peer,
     send::copy_small,
     wire::Exported,
 };
@@ -236,13 +235,9 @@ impl Engine {
     }
 
     /// Drops a lost peer's messages from the first that is incomplete on, which leaves a prefix.
-    pub(crate) fn forget_incomplete(&mut self, id: PeerId, peer: &Peer) {
-        if peer.account.stored == 0 {
-            return;
-        }
-        let rest =
-            self.unmatched.sent_by(id).skip_while(|(_, stored)| self.is_whole(&stored.payload));
-        for place in rest.map(|(place, _)| place).collect::<Vec<_>>() {
+    pub(crate) fn forget_incomplete(&mut self, places: &[u32]) {
+        let whole = |place: &&u32| self.is_whole(&self.unmatched.get(**place).payload);
+        for &place in &places[places.iter().take_while(whole).count()..] {
             let stored = self.unmatched.remove(place);
             if let Payload::Arriving { op, .. } = stored.payload
                 && self.take(op).is_none()

@@ -25,6 +25,13 @@ struct Known {
     link: Option<LinkId>,
 }
 
+/// Links that have ended, kept so that the engine can lose all of their peers in one pass.
+#[derive(Default)]
+struct Ended {
+    down: Vec<(PeerId, Error)>,
+    gone: Vec<LinkId>,
+}
+
 /// The descriptor that users sleep on: an epoll set of all the others.
 pub(crate) struct Descriptor {
     pub epoll: OwnedFd,
@@ -148,7 +155,7 @@ impl Driver {
             known.link = Some(link);
         } else {
             let why = "its address differs from that of the same endpoint, which is connected";
-            self.engine.on_down(peer, &Error::new(ErrorKind::Denied, why));
+            self.engine.on_down(&[(peer, Error::new(ErrorKind::Denied, why))]);
         }
     }
 
@@ -184,7 +191,11 @@ impl Driver {
         self.dials.insert(self.links.dial_name(name, Instant::now()), op);
     }
 
-    fn on_link_event(&mut self, event: Event) {
+    fn on_link_event(&mut self, event: Event, ended: &mut Ended) {
+        // These may lead to the address of a peer that has ended.
+        if matches!(event, Event::Up { .. } | Event::Named { .. }) {
+            self.on_ended(ended);
+        }
         match event {
             Event::Up { link, address, route } => {
                 let peer =
@@ -202,14 +213,10 @@ impl Driver {
             }
             Event::Down { link, error } => {
                 if let Some(&peer) = self.by_link.get(&link) {
-                    self.engine.on_down(peer, &error);
+                    ended.down.push((peer, error));
                 }
             }
-            Event::Gone { link } => {
-                if let Some(peer) = self.by_link.remove(&link) {
-                    self.engine.on_gone(peer);
-                }
-            }
+            Event::Gone { link } => ended.gone.push(link),
             Event::Named { dial, result } => {
                 let lost =
                     || Error::new(ErrorKind::PeerLost, "the peer left as soon as it was reached");
@@ -223,6 +230,16 @@ impl Driver {
         self.settle();
     }
 
+    fn on_ended(&mut self, ended: &mut Ended) {
+        self.engine.on_down(&std::mem::take(&mut ended.down));
+        self.settle();
+        for link in ended.gone.drain(..) {
+            if let Some(peer) = self.by_link.remove(&link) {
+                self.engine.on_gone(peer);
+            }
+        }
+    }
+
     /// A name may lead to a peer that is being disconnected. Its address then leads to a new one.
     fn retry_if_leaving(&mut self, op: OpId, peer: Result<PeerId>) {
         let address =
@@ -234,9 +251,10 @@ impl Driver {
     /// Serves the control connections and the timers, and returns when they next need it.
     pub fn chores(&mut self, now: Instant) -> Option<Instant> {
         self.engine.set_time(now);
-        let mut events = Vec::new();
+        let (mut events, mut ended) = (Vec::new(), Ended::default());
         self.links.poll(now, &mut events);
-        events.into_iter().for_each(|event| self.on_link_event(event));
+        events.into_iter().for_each(|event| self.on_link_event(event, &mut ended));
+        self.on_ended(&mut ended);
         let due = self.engine.service(now);
         self.settle();
         earliest(due, self.links.deadline())

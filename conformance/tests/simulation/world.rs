@@ -390,7 +390,9 @@ impl World {
                 );
             }
             Signal::Control(blob) => engine.on_control(peer, blob),
-            Signal::Down => engine.on_down(peer, &Error::new(ErrorKind::PeerLost, "it has gone")),
+            Signal::Down => {
+                engine.on_down(&[(peer, Error::new(ErrorKind::PeerLost, "it has gone"))])
+            }
         }
     }
 

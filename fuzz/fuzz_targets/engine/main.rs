@@ -192,7 +192,7 @@ fn run(ends: &mut [End; 2], now: Instant) {
             let End { engine, peer, .. } = &mut ends[1 - side];
             match output {
                 Output::Control(_, blob) => engine.on_control(*peer, blob),
-                Output::Close(_, error) => engine.on_down(*peer, &error),
+                Output::Close(_, error) => engine.on_down(&[(*peer, error)]),
                 Output::Dial(_) | Output::Watch(_) => {}
             }
         }

@@ -206,10 +206,9 @@ impl<T> Unmatched<T> {
         self.nodes.remove(place as usize).value
     }
 
-    /// The messages of `peer` with their places, oldest first.
-    pub fn sent_by(&self, peer: PeerId) -> impl Iterator<Item = (u32, &T)> {
-        let own = self.walk().filter(move |(_, node)| node.peer == peer);
-        own.map(|(place, node)| (place, &node.value))
+    /// The place and the sender of each message, oldest first.
+    pub fn senders(&self) -> impl Iterator<Item = (u32, PeerId)> {
+        self.walk().map(|(place, node)| (place, node.peer))
     }
 
     fn walk(&self) -> impl Iterator<Item = (u32, &Node<T>)> {

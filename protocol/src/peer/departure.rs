@@ -8,6 +8,14 @@ use crate::{Engine, OpId, Output, PeerId, op::State, wire::Control};
 
 use super::{Departed, PeerEvent, REMEMBERED, Stage};
 
+/// What the endpoint holds of a peer that is about to be lost.
+#[derive(Clone, Default)]
+struct Remains {
+    ops: Vec<OpId>,
+    /// The places of its unmatched messages, oldest first.
+    messages: Vec<u32>,
+}
+
 impl Engine {
     /// Drops a peer once what has been sent to it has arrived, or after `patience`.
     /// Its operations that are still pending then fail.
@@ -27,9 +35,22 @@ impl Engine {
         }
     }
 
-    /// The control connection has ended: the peer closed it, exited or vanished, or was never reached.
-    pub fn on_down(&mut self, id: PeerId, error: &Error) {
-        // What it sent before it went is still delivered.
+    /// The control connections of these peers have ended: each closed it, exited or vanished, or was
+    /// never reached. A call takes one pass over the endpoint, however many it names.
+    pub fn on_down(&mut self, peers: &[(PeerId, Error)]) {
+        peers.iter().for_each(|(id, _)| self.hear_out(*id));
+        let cause = |(id, error): &(PeerId, Error)| {
+            let peer = &self.peers[self.index_of(*id)?];
+            // A leader that gives up on a connect can only pass on words, but the limit may be ours.
+            let exhausted = !peer.has_joined() && peer.meeting.hit_a_limit();
+            let kind = if exhausted { ErrorKind::Exhausted } else { error.kind() };
+            Some((*id, Error::new(kind, error.to_string())))
+        };
+        self.lose_all(&peers.iter().filter_map(cause).collect::<Vec<_>>());
+    }
+
+    /// Delivers what a peer sent before it went.
+    fn hear_out(&mut self, id: PeerId) {
         let mut fruitless = 0;
         for _ in 0..1 << 16 {
             let Some(p) = self.index_of(id) else { return };
@@ -46,12 +67,6 @@ impl Engine {
             } else {
                 fruitless = 0;
             }
-        }
-        if let Some(p) = self.index_of(id) {
-            // A leader that gives up on a connect can only pass on words, but the limit may be ours.
-            let exhausted = !self.peers[p].has_joined() && self.peers[p].meeting.hit_a_limit();
-            let kind = if exhausted { ErrorKind::Exhausted } else { error.kind() };
-            self.lose(p, &Error::new(kind, error.to_string()));
         }
     }
 
@@ -70,6 +85,38 @@ impl Engine {
     /// Ends a peer, and fails every operation that involves it.
     #[cold]
     pub(crate) fn lose(&mut self, p: usize, cause: &Error) {
+        self.lose_all(&[(self.peers[p].id, cause.clone())]);
+    }
+
+    /// Nothing lists operations or messages by peer, so one search serves all who leave together.
+    /// What it finds stays complete, since ending a peer posts nothing and matches nothing.
+    fn lose_all(&mut self, lost: &[(PeerId, Error)]) {
+        let mut ids: Vec<PeerId> = lost.iter().map(|(id, _)| *id).collect();
+        ids.sort_unstable();
+        let (Some(&first), Some(&last)) = (ids.first(), ids.last()) else { return };
+        // The bounds spare a lone departure the search.
+        let find = |id| if id < first || id > last { None } else { ids.binary_search(&id).ok() };
+        let mut remains = vec![Remains::default(); ids.len()];
+        for (id, op) in self.ops.iter().filter(|(_, op)| !matches!(op.state, State::Done)) {
+            if let Some(at) = find(op.envelope.peer) {
+                remains[at].ops.push(id);
+            }
+        }
+        if ids.iter().any(|id| self.peers[id.index()].account.stored > 0) {
+            for (place, sender) in self.unmatched.senders() {
+                if let Some(at) = find(sender) {
+                    remains[at].messages.push(place);
+                }
+            }
+        }
+        for (id, cause) in lost {
+            if let (Some(p), Some(at)) = (self.index_of(*id), find(*id)) {
+                self.end_peer(p, cause, std::mem::take(&mut remains[at]));
+            }
+        }
+    }
+
+    fn end_peer(&mut self, p: usize, cause: &Error, Remains { mut ops, messages }: Remains) {
         self.sever(p);
         let peer = self.peers.remove(p);
         let (id, joined) = (peer.id, peer.has_joined());
@@ -80,19 +127,14 @@ impl Engine {
         });
         tracing::debug!(%error, "peer left");
         self.close_account(&peer);
-        self.forget_incomplete(id, &peer);
+        self.forget_incomplete(&messages);
         self.forget_probes(id);
 
-        let involved = self
-            .ops
-            .iter()
-            .filter(|(_, op)| op.envelope.peer == id && !matches!(op.state, State::Done));
-        let mut involved: Vec<OpId> = involved.map(|(op, _)| op).collect();
-        involved.sort_unstable();
+        ops.sort_unstable();
         let mut delivered =
             peer.outbox.acked >= peer.outbox.owed() && peer.flushes.is_settled() && joined;
         let (mut quarantined, mut failed) = (Vec::new(), None);
-        for op in involved {
+        for op in ops {
             let Some(state) = self.ops.get_mut(op).filter(|op| !matches!(op.state, State::Done))
             else {
                 continue;
@@ -138,7 +180,7 @@ impl Engine {
     /// Ends every peer at once. Only [`on_gone`](Self::on_gone) and outputs are of use afterwards.
     pub fn shut_down(&mut self) {
         let closed = Error::new(ErrorKind::PeerLost, "the endpoint was closed");
-        let all: Vec<usize> = self.peers.iter().map(|(p, _)| p).collect();
-        all.into_iter().rev().for_each(|p| self.lose(p, &closed));
+        let all = self.peers.iter().rev().map(|(_, peer)| (peer.id, closed.clone()));
+        self.lose_all(&all.collect::<Vec<_>>());
     }
 }
