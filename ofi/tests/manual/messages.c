@@ -1,7 +1,9 @@
 /* fi_msg(3) and fi_tagged(3). */
 #include "harness.h"
 
+#include <pthread.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 
 enum { FORMS = 6, TAG = 0x51, DATA = 0x77 };
@@ -318,6 +320,8 @@ static pid_t start_peer(void)
     OK(pipe(down));
     pid_t child = fork();
     if (child == 0) {
+        /* If it is stopped when its case fails, it never sees the pipe close. */
+        OK(prctl(PR_SET_PDEATHSIG, SIGKILL));
         close(down[1]);
         b = NODE();
         EQUAL(read(down[0], name, sizeof name), sizeof name);
@@ -330,6 +334,50 @@ static pid_t start_peer(void)
     success(a->rx, CX(1));
     OK(insert(a, name));
     return child;
+}
+
+static void *close_endpoint(void *node)
+{
+    OK(fi_close(&((struct node *)node)->ep->fid));
+    return 0;
+}
+
+/* Closing the region no longer reaches that endpoint, and then its memory may be freed. */
+TEST(an_endpoint_that_is_slow_to_close_gives_up_its_regions_first)
+{
+    OK(setenv("FABRIC_CLOSE_TIMEOUT", "40s", 1));
+    pid_t peer = start_peer();
+    uint64_t target = 5, value = 0;
+    struct fid_mr *mr;
+    OK(fi_mr_reg(a->domain, &target, 8, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, 0, 0, &mr, 0));
+    b = NODE();
+    OK(fi_read(b->ep, &value, 8, 0, insert(b, a->name), 0, 0, CX(1)));
+    success(b->tx, CX(1));
+    EQUAL(value, 5);
+
+    /* The close waits until this is delivered. */
+    OK(kill(peer, SIGSTOP));
+    EQUAL(waitpid(peer, 0, WUNTRACED), peer);
+    OK(fi_inject(a->ep, "", 1, 0));
+    pthread_t closer;
+    OK(pthread_create(&closer, 0, close_endpoint, a));
+    do
+        OK(fi_read(b->ep, &value, 8, 0, 0, 0, 0, CX(2)));
+    while (fi_cq_sread(b->tx, &(struct fi_cq_tagged_entry){0}, 1, 0, -1) == 1);
+    failure(b->tx, CX(2), FI_EACCES);
+
+    OK(fi_close(&mr->fid));
+    value = 6;
+    OK(fi_writemsg(b->ep,
+                   &(struct fi_msg_rma){&(struct iovec){&value, 8}, 0, 1, 0,
+                                        &(struct fi_rma_iov){0, 8, 0}, 1, CX(3), 0},
+                   FI_DELIVERY_COMPLETE));
+    failure(b->tx, CX(3), FI_EACCES);
+    EQUAL(target, 5);
+    /* Nothing but the stopped peer lets it go. */
+    OK(kill(peer, SIGCONT));
+    OK(pthread_join(closer, 0));
+    a->ep = 0;
 }
 
 TEST(delivery_waits_for_a_stopped_peer)
