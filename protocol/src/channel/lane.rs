@@ -1,6 +1,6 @@
 //! A channel on a lane of its provider.
 
-use weft_core::{Access, Posted};
+use weft_core::{Access, Error, ErrorKind, Posted};
 
 use crate::{Engine, OpId, flight::Flight, outbox::Halt, transfer::front};
 
@@ -20,8 +20,7 @@ impl Engine {
         };
         for receive in [true, false] {
             loop {
-                let channel = self.channel(p, serial);
-                let queue = if receive { &channel.receives } else { &channel.sends };
+                let queue = self.channel(p, serial).queue(receive);
                 let Some(&id) = queue.ops.get(queue.posted) else { break };
                 let (rail, op, token) =
                     (&mut self.rails[index], &mut self.ops[id], self.flights.token());
@@ -45,16 +44,16 @@ impl Engine {
                         break;
                     }
                     Some(Ok(posted)) if !receive || posted == Posted::Pending => {
-                        *if receive {
-                            &mut channel.receives.posted
-                        } else {
-                            &mut channel.sends.posted
-                        } += 1;
-                        if posted == Posted::Done {
-                            self.land(p, serial, id, false, 0);
-                        } else {
+                        channel.queue(receive).posted += 1;
+                        if posted == Posted::Pending {
                             channel.flying += 1;
                             self.flights.push(index, conn, Flight::Lane { op: id, receive });
+                        } else if channel.sends.posted == 1 {
+                            self.land(p, serial, id, false, 0);
+                        } else {
+                            // It overtook the notice of an earlier one. The peer's count settles both.
+                            channel.lane_broken = true;
+                            return false;
                         }
                     }
                     _ => {
@@ -93,8 +92,7 @@ impl Engine {
 
     /// Completes the oldest operation of one direction of a lane.
     fn land(&mut self, p: usize, serial: u64, op: OpId, receive: bool, len: usize) {
-        let channel = self.channel(p, serial);
-        let queue = if receive { &mut channel.receives } else { &mut channel.sends };
+        let queue = self.channel(p, serial).queue(receive);
         if queue.ops.front() != Some(&op) {
             return;
         }
@@ -130,6 +128,15 @@ impl Engine {
         }
         let channel = self.channel(p, serial);
         (channel.sends.posted, channel.receives.posted) = (0, 0);
+        // A device may acknowledge a message and fail before it reports it. That send is over, so
+        // nothing is left to repeat, and going on would hide the gap.
+        if channel.sends.landed > count {
+            let why = format!(
+                "the peer's device failed and lost a message of channel {}; open it again",
+                channel.number
+            );
+            channel.ending.get_or_insert(Error::new(ErrorKind::Io, why));
+        }
         true
     }
 }

@@ -79,6 +79,12 @@ struct Channel {
     forgotten: bool,
 }
 
+impl Channel {
+    fn queue(&mut self, receive: bool) -> &mut Queue {
+        if receive { &mut self.receives } else { &mut self.sends }
+    }
+}
+
 struct Invitation {
     theirs: u64,
     largest: usize,
@@ -214,8 +220,7 @@ impl Engine {
                     let why = format!("channel {number} has the most receives posted, {MAX_RECEIVES}; wait for one");
                     return Err(Error::new(ErrorKind::Exhausted, why));
                 }
-                true => channel.receives.ops.push_back(op),
-                false => channel.sends.ops.push_back(op),
+                _ => channel.queue(receive).ops.push_back(op),
             }
             Ok(number)
         });
