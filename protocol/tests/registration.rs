@@ -98,7 +98,7 @@ impl Rig {
         let info = Info {
             reach: Reach::Process,
             capabilities: Capabilities::REGISTRATION | Capabilities::GATHER,
-            limits: Limits::packets(4096),
+            limits: Limits { registered: 32 * MIB, ..Limits::packets(4096) },
             costs: Costs { latency_ns: 1, poll_ns: 1, eager_bytes: 8192 },
             detail: String::new(),
         };
@@ -243,6 +243,16 @@ fn a_refusal_evicts_and_retries_until_nothing_is_idle() {
     assert!(rig.lease_at(&mut all[3], 0, KIB, Access::empty()).is_ok(), "the range alone fits");
     drop(held);
     rig.lease(&mut all[3]);
+}
+
+#[test]
+fn a_range_that_could_never_be_pinned_evicts_nothing() {
+    let (rig, mut kept) = (Rig::new(Registration::Cached, MIB), buffer(64 * KIB));
+    rig.ledger.lock().unwrap().limit = 32 * MIB;
+    rig.lease(&mut kept);
+    let refused = rig.lease_at(&mut vec![0; 33 * MIB].into(), 0, 33 * MIB, Access::empty());
+    assert_eq!(refused.err().unwrap().kind(), ErrorKind::Exhausted);
+    assert_eq!(rig.pinned(), 64 * KIB);
 }
 
 #[test]

@@ -273,6 +273,8 @@ impl Cache {
         range: NonNull<[u8]>,
         access: Access,
     ) -> Result<Region> {
+        let possible = range.len() <= domain.info().limits.registered;
+        let make_room = || possible && self.evict(charge(range));
         loop {
             // SAFETY: the caller's promise.
             match unsafe { domain.register(range, access) } {
@@ -280,8 +282,7 @@ impl Cache {
                     self.lock().counters.inline += 1;
                     return Ok(Arc::new(region));
                 }
-                Err(error) if error.kind() == ErrorKind::Exhausted && self.evict(charge(range)) => {
-                }
+                Err(error) if error.kind() == ErrorKind::Exhausted && make_room() => {}
                 Err(error) => return Err(error),
             }
         }
