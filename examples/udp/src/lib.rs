@@ -5,11 +5,13 @@
 
 use std::{
     collections::HashMap,
-    net::{Ipv4Addr, SocketAddr, UdpSocket},
-    os::fd::{AsFd, BorrowedFd},
+    io,
+    net::{IpAddr, SocketAddr, UdpSocket},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Arc,
 };
 
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use slab::Slab;
 use weft_core::{
     Blob, Capabilities, CompletionQueue, ConnId, Costs, Domain, Endpoint, Error, ErrorKind, Events,
@@ -20,7 +22,7 @@ use weft_core::{
 /// nor a late one for a closed connection is taken for a packet.
 type Label = [u8; 16];
 const LABEL: usize = size_of::<Label>();
-/// What fits an Ethernet frame, and how many datagrams one poll reads.
+/// What fits an Ethernet frame, and how many datagrams one poll reads from a socket.
 const DATAGRAM: usize = 1472;
 const BATCH: usize = 32;
 
@@ -58,77 +60,98 @@ impl Domain for UdpDomain {
     }
 
     fn endpoint(&self) -> Result<Box<dyn Endpoint>> {
-        let failed = |cause| Error::os("opening a UDP socket", cause);
-        let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).map_err(failed)?;
-        socket.set_nonblocking(true).map_err(failed)?;
+        let epoll = epoll::create(CreateFlags::CLOEXEC);
         Ok(Box::new(UdpEndpoint {
-            port: socket.local_addr().map_err(failed)?.port(),
-            socket,
+            epoll: epoll.map_err(|cause| Error::os("creating an epoll set", cause))?,
+            sockets: Vec::new(),
             connections: Slab::new(),
             labels: HashMap::new(),
             outgoing: [0; DATAGRAM],
-            incoming: vec![[0; DATAGRAM + 1]; BATCH],
         }))
     }
 }
 
+/// Serves every peer that knows us by its address.
+struct Socket {
+    udp: UdpSocket,
+    address: SocketAddr,
+    /// A byte too long, so that a datagram that was cut short shows.
+    incoming: Vec<[u8; DATAGRAM + 1]>,
+}
+
 struct Connection {
+    socket: usize,
     label: Label,
     /// The peer's address, and its label. The port and the label come with its blob.
     peer: SocketAddr,
     peer_label: Option<Label>,
 }
 
-/// One socket serves every connection.
 struct UdpEndpoint {
-    socket: UdpSocket,
-    port: u16,
+    epoll: OwnedFd,
+    sockets: Vec<Socket>,
     connections: Slab<Connection>,
     labels: HashMap<Label, ConnId>,
     outgoing: [u8; DATAGRAM],
-    /// A byte too long, so that a datagram that was cut short shows.
-    incoming: Vec<[u8; DATAGRAM + 1]>,
+}
+
+impl UdpEndpoint {
+    /// The socket at `ip`. Binding only where a route leads is what honours `FABRIC_BIND`.
+    fn socket_at(&mut self, ip: IpAddr) -> io::Result<usize> {
+        if let Some(at) = self.sockets.iter().position(|socket| socket.address.ip() == ip) {
+            return Ok(at);
+        }
+        let udp = UdpSocket::bind((ip, 0))?;
+        udp.set_nonblocking(true)?;
+        epoll::add(&self.epoll, &udp, EventData::new_u64(0), EventFlags::IN)?;
+        let (address, incoming) = (udp.local_addr()?, vec![[0; DATAGRAM + 1]; BATCH]);
+        self.sockets.push(Socket { udp, address, incoming });
+        Ok(self.sockets.len() - 1)
+    }
 }
 
 // SAFETY: packets lie in `incoming`, which only the next poll writes. Nothing is ever pending.
 unsafe impl CompletionQueue for UdpEndpoint {
     fn poll(&mut self, events: &mut Events) {
-        for slot in &mut self.incoming {
-            let Ok(len) = self.socket.recv(slot) else { return };
-            if let Some((label, payload)) = slot[..len].split_first_chunk()
-                && let Some(conn) = self.labels.get(label)
-                && (LABEL + 1..=DATAGRAM).contains(&len)
-            {
-                events.packets.push(Packet::new(*conn, payload));
+        for socket in &mut self.sockets {
+            for slot in &mut socket.incoming {
+                let Ok(len) = socket.udp.recv(slot) else { break };
+                if let Some((label, payload)) = slot[..len].split_first_chunk()
+                    && let Some(conn) = self.labels.get(label)
+                    && (LABEL + 1..=DATAGRAM).contains(&len)
+                {
+                    events.packets.push(Packet::new(*conn, payload));
+                }
             }
         }
     }
 
     fn arm(&mut self) -> bool {
-        // Nothing is held back or refused, and the socket is readable whenever there is news.
+        // Nothing is held back or refused, and the set is readable whenever there is news.
         true
     }
 
     fn wait_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.epoll.as_fd()
     }
 }
 
 // SAFETY: it never takes a span.
 unsafe impl Endpoint for UdpEndpoint {
     fn offer(&mut self, route: &Route) -> Result<(ConnId, Blob)> {
-        let Some(&ip) = route.remote.iter().find(|ip| ip.is_ipv4()) else {
-            return Err(Error::new(
-                ErrorKind::Unreachable,
-                "the peer has no IPv4 address; use tcp",
-            ));
+        let ipv4 = |ips: &[IpAddr]| ips.iter().copied().find(IpAddr::is_ipv4);
+        let Some((local, remote)) = ipv4(&route.local).zip(ipv4(&route.remote)) else {
+            return Err(Error::new(ErrorKind::Unreachable, "an end has no IPv4 address; use tcp"));
         };
+        let failed = |cause| Error::os(format!("opening a UDP socket at {local}"), cause);
+        let socket = self.socket_at(local).map_err(failed)?;
         let mut label = Label::default();
         getrandom::fill(&mut label).map_err(|cause| Error::os("drawing a label", cause))?;
-        let connection = Connection { label, peer: SocketAddr::new(ip, 0), peer_label: None };
+        let peer = SocketAddr::new(remote, 0);
+        let connection = Connection { socket, label, peer, peer_label: None };
         let conn = ConnId(self.connections.insert(connection) as u32);
         self.labels.insert(label, conn);
-        let bytes = [&label[..], &self.port.to_le_bytes()].concat();
+        let bytes = [&label[..], &self.sockets[socket].address.port().to_le_bytes()].concat();
         Ok((conn, Blob { bytes, descriptors: Vec::new() }))
     }
 
@@ -154,11 +177,11 @@ unsafe impl Endpoint for UdpEndpoint {
 
     fn commit(&mut self, conn: ConnId, len: usize) {
         // A full socket is one more way to lose a packet, and Weft sends it again.
-        let peer = self.connections[conn.index()].peer;
-        let _ = self.socket.send_to(&self.outgoing[..LABEL + len], peer);
+        let Connection { socket, peer, .. } = self.connections[conn.index()];
+        let _ = self.sockets[socket].udp.send_to(&self.outgoing[..LABEL + len], peer);
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        report("receive_buffer_bytes", size_of_val(&self.incoming[..]) as u64);
+        report("receive_buffer_bytes", (self.sockets.len() * BATCH * (DATAGRAM + 1)) as u64);
     }
 }
