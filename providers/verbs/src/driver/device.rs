@@ -123,9 +123,11 @@ impl Context {
             sys::status(unsafe { sys::query_port(self.raw.as_ptr(), number, &mut port) })?;
             all.push((number, port));
         }
-        let capacity = all.iter().map(|(_, port)| port.gid_tbl_len as usize).sum();
-        let mut table = vec![sys::GidEntry::default(); capacity];
         let size = size_of::<sys::GidEntry>();
+        let slots: usize = all.iter().map(|(_, port)| port.gid_tbl_len as usize).sum();
+        // libibverbs refuses a table of 64 KiB, and only the entries in use need room.
+        let capacity = slots.min(usize::from(u16::MAX) / size);
+        let mut table = vec![sys::GidEntry::default(); capacity];
         // SAFETY: the table has room for `capacity` entries of that size.
         let found = unsafe {
             sys::query_gid_table(self.raw.as_ptr(), table.as_mut_ptr(), capacity, 0, size)
@@ -189,6 +191,8 @@ pub(super) struct Device {
     registrations: Mutex<Slab<NonNull<sys::ibv_mr>>>,
     pub inboxes: Mutex<Slab<Arc<Inbox>>>,
     live: Arc<AtomicBool>,
+    /// Whether it has said that a stopped queue pair left the shared queue, and not failed to since.
+    pub announces_drains: AtomicBool,
     /// The port in use, as it was at first.
     pub port: Port,
     pub largest_message: usize,
@@ -230,6 +234,7 @@ impl Device {
             registrations: Mutex::default(),
             inboxes: Mutex::default(),
             live: Arc::new(AtomicBool::new(true)),
+            announces_drains: AtomicBool::new(false),
             port: ports.swap_remove(best),
             largest_message,
             context,

@@ -17,7 +17,7 @@ use super::{
     device::{Device, Region, lock},
     endpoint::VerbsEndpoint,
     events,
-    objects::{Channel, Cq, Qp, Shape},
+    objects::{Channel, Cq, ENTRY_BYTES, Qp, Shape},
 };
 use crate::{Mode, card::Purpose, memlock, settings::Options};
 
@@ -44,6 +44,8 @@ pub(super) struct Plan {
     pub receive_bytes: usize,
     pub receives: usize,
     pub max_receives: usize,
+    /// How many entries a completion queue may pin, unless one queue pair needs more. A power of two.
+    pub completions: usize,
 }
 
 impl Plan {
@@ -82,6 +84,7 @@ impl Plan {
             receive_bytes,
             receives: receives.min(if mode == Mode::Rc { deepest } else { max_receives }),
             max_receives,
+            completions: 1 << (pinnable / 16 / ENTRY_BYTES).max(1).ilog2(),
         };
         let need = 2 * (SEND_BLOCK * packet + plan.receives * receive_bytes);
         if pinnable < need {

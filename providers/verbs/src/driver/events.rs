@@ -6,7 +6,7 @@ use std::{
     io,
     mem::{self, MaybeUninit},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
 };
 
 use rustix::event::{EventfdFlags, eventfd};
@@ -130,6 +130,7 @@ unsafe fn interpret(
         } else if is(IBV_EVENT_CQ_ERR) {
             Some(((*about.cq).cq_context, Event::Ruined))
         } else if is(IBV_EVENT_QP_LAST_WQE_REACHED) {
+            device.announces_drains.store(true, Relaxed);
             Some(((*about.qp).qp_context, Event::Drained((*about.qp).qp_num)))
         } else if is(IBV_EVENT_QP_FATAL) || is(IBV_EVENT_QP_REQ_ERR) || is(IBV_EVENT_QP_ACCESS_ERR)
         {

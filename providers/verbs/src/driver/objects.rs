@@ -29,8 +29,8 @@ pub(super) const QKEY_MASK: u32 = 0x7fff_ffff;
 const NOT_READY_DELAY: u8 = 12;
 /// As a count of tries after "receiver not ready", this means for ever.
 const FOR_EVER: u8 = 7;
-/// About what a card pins for each entry of a queue, for error messages.
-const ENTRY_BYTES: usize = 64;
+/// About what a card pins for each entry of a queue.
+pub(super) const ENTRY_BYTES: usize = 64;
 
 pub(super) struct Owned<T> {
     raw: NonNull<T>,

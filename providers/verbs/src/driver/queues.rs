@@ -3,7 +3,7 @@
 use std::{
     collections::{HashMap, VecDeque},
     os::fd::BorrowedFd,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -26,6 +26,8 @@ use crate::{Mode, card::Purpose, settings::Options};
 
 /// How long a stopped queue pair may take to hand back its receives. It needs only its own device.
 const DRAIN_LIMIT: Duration = Duration::from_secs(1);
+/// The same on a device that may never say when it has left the shared queue, as older Soft-RoCE.
+const DRAIN_GLANCE: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(super) struct Counters {
@@ -146,11 +148,13 @@ impl Queues {
             return Ok(at);
         }
         let shared = if self.shared.is_some() { self.plan.max_receives } else { 0 };
-        let most = self.device.attributes().max_cqe as usize - shared;
         // Each is larger than the last, so that a poll has few to look at.
-        let spare = (1024usize << (3 * self.cqs.len()).min(6)).max(entries).min(most);
-        let cq = Cq::new(&self.channel, spare + shared, self.events.context())?;
-        self.cqs.push(Completions { cq, spare });
+        let wanted = (1024 << (3 * self.cqs.len()).min(6)).min(self.plan.completions);
+        // A card adds one entry, rounds up to a power of two, and pins all of that.
+        let size = (shared + entries.max(wanted / 2) + 1).next_power_of_two() - 1;
+        let size = size.min(self.device.attributes().max_cqe as usize);
+        let cq = Cq::new(&self.channel, size, self.events.context())?;
+        self.cqs.push(Completions { cq, spare: size - shared });
         Ok(self.cqs.len() - 1)
     }
 
@@ -222,19 +226,10 @@ impl Queues {
         let Some(qp) = &wire.qp else { return };
         // A card discards the completions of a destroyed queue pair, and with them the knowledge of
         // which shared buffers and lane receives it had used. So these are collected first.
-        let flushing = qp.abort().is_ok();
-        let deadline = Instant::now() + DRAIN_LIMIT;
-        loop {
-            self.take_events();
-            self.reap_all();
-            let wire = &self.wires[index];
-            let awaited = wire.draws || wire.receives.awaits_any();
-            let able = flushing && self.device.is_live() && self.ruin.is_none();
-            if !awaited || !able || Instant::now() > deadline {
-                break;
-            }
-            thread::sleep(Duration::from_micros(50));
+        if qp.abort().is_ok() {
+            self.drain(index);
         }
+        self.reap_all();
         self.wires[index].qp = None;
         // Nothing may be left that names this number, since the next queue pair may get it.
         self.take_events();
@@ -249,8 +244,35 @@ impl Queues {
         }
     }
 
-    /// Forgets a stopped wire, and the packets that came on it.
+    /// Waits for the device to hand back the receives of an aborted queue pair. All other peers wait
+    /// too, so it waits long only for what is known to come.
+    fn drain(&mut self, index: usize) {
+        let sure = !self.wires[index].draws || self.device.announces_drains.load(Relaxed);
+        let deadline = Instant::now() + if sure { DRAIN_LIMIT } else { DRAIN_GLANCE };
+        loop {
+            // Before the look, so that time in which this thread did not run is not the device's.
+            let late = Instant::now() > deadline;
+            self.take_events();
+            self.reap_all();
+            let wire = &self.wires[index];
+            let awaited = wire.draws || wire.receives.awaits_any();
+            if !awaited || !self.device.is_live() || self.ruin.is_some() {
+                return;
+            }
+            if late {
+                return self.device.announces_drains.store(false, Relaxed);
+            }
+            thread::sleep(Duration::from_micros(50));
+        }
+    }
+
+    /// Stops and forgets a wire, and the packets that came on it.
     pub fn remove_wire(&mut self, index: usize) {
+        // Nobody will ask what became of a closed lane's receives, so they are not waited for.
+        if let Receives::Lane(tokens) = &mut self.wires[index].receives {
+            tokens.clear();
+        }
+        self.stop(index, &Error::new(ErrorKind::Closed, "the connection was closed"));
         self.discard_packets(index);
         let (at, entries) = self.wires.remove(index).booking;
         self.cqs[at].spare += entries;

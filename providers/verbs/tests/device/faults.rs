@@ -1,10 +1,13 @@
-//! A dead path and a removed device.
+//! A dead path, a removed device, and one that reports no events.
 
 use std::{
+    fs,
+    os::fd::{AsRawFd, RawFd},
     process::Command,
     time::{Duration, Instant},
 };
 
+use rustix::event::{EventfdFlags, eventfd};
 use weft_core::*;
 use weft_verbs::Mode;
 
@@ -61,4 +64,45 @@ fn a_removed_device_fails_its_connections_and_is_opened_again() {
             assert!(Pinned::new(&b, vec![0; 100]).region.is_live());
         }
     }
+}
+
+/// The descriptor on which the only open device reports its events.
+fn event_descriptor() -> RawFd {
+    let is_events = |entry: &fs::DirEntry| {
+        fs::read_link(entry.path()).is_ok_and(|to| to.to_string_lossy().contains("infinibandevent"))
+    };
+    let found = fs::read_dir("/proc/self/fd").unwrap().flatten().filter(is_events);
+    let found: Vec<RawFd> =
+        found.map(|entry| entry.file_name().to_str().unwrap().parse().unwrap()).collect();
+    let [events] = found[..] else { panic!("{found:?} are not one event descriptor") };
+    events
+}
+
+/// How often this thread has slept.
+fn sleeps() -> u64 {
+    let status = fs::read_to_string("/proc/thread-self/status").unwrap();
+    let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+    count.unwrap().trim().parse().unwrap()
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE guest"]
+fn a_close_does_not_wait_out_a_device_that_never_announces_a_drain() {
+    let mut a = Side::new(Mode::Srq, &on("rxe0"));
+    let events = event_descriptor();
+    let mut b = Side::new(Mode::Srq, &on("rxe1"));
+    let (_, lasting) = join(&mut a, &mut b);
+    let closing = [(); 5].map(|()| join(&mut a, &mut b));
+    let silent = eventfd(0, EventfdFlags::NONBLOCK).unwrap();
+    // SAFETY: the number stays open, and from here on libibverbs only reads and closes it.
+    assert_eq!(unsafe { libc::dup2(silent.as_raw_fd(), events) }, events);
+    for (at_a, at_b) in closing {
+        stream(&mut b, &mut a, at_b, &[8; 3]);
+        let before = sleeps();
+        a.endpoint.close(at_a);
+        // 10 ms hold at most 200 naps of 50 us, however slow the machine is.
+        let slept = sleeps() - before;
+        assert!(slept < 300, "a close slept {slept} times");
+    }
+    stream(&mut b, &mut a, lasting, &[8; 100]);
 }

@@ -77,6 +77,20 @@ fn under_8_mib_users_cannot_pin_what_connections_need() {
     stream(&mut a, &mut b, conn, &[8000; 60]);
 }
 
+/// Soft-RoCE pins no queue, so this looks at the sizes that a card would pin.
+#[test]
+#[ignore = "needs the Soft-RoCE guest"]
+fn under_8_mib_no_completion_queue_takes_over_half_a_mib() {
+    let _limited = Limited::to(8 << 20);
+    let mut a = Side::new(Mode::Srq, &on("rxe0"));
+    (0..150).for_each(|_| drop(a.endpoint.offer_lane(&route(true)).unwrap()));
+    let listed = sh("rdma resource show cq dev rxe0 | grep ' pid '");
+    let words: Vec<_> = listed.split_whitespace().collect();
+    let sizes = words.windows(2).filter(|pair| pair[0] == "cqe");
+    let sizes: Vec<usize> = sizes.map(|pair| pair[1].parse().unwrap()).collect();
+    assert_eq!(sizes, [1023, 8191, 8191, 8191]);
+}
+
 #[test]
 #[ignore = "needs the Soft-RoCE guest"]
 fn an_endpoint_without_connections_holds_nothing() {

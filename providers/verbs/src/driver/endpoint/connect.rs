@@ -120,10 +120,7 @@ impl VerbsEndpoint {
                 let pending = conn.sent.filter(|count| sends.is_pending(*count));
                 queues.departed.extend(pending.zip(conn.address));
             }
-            Some(queues) if conn.state != State::Lost => {
-                queues.stop(conn.wire, &Error::new(ErrorKind::Closed, "the connection was closed"));
-                queues.remove_wire(conn.wire);
-            }
+            Some(queues) if conn.state != State::Lost => queues.remove_wire(conn.wire),
             _ => {}
         }
         self.ledger().notices.retain(|notice| {
