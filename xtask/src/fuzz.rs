@@ -13,10 +13,17 @@ pub struct Args {
     /// How long to run each.
     #[arg(long, default_value_t = 10)]
     seconds: u64,
+    /// Only check their format and lints, which needs no sanitizer.
+    #[arg(long, conflicts_with_all = ["targets", "seconds"])]
+    check: bool,
 }
 
 pub fn run(mut args: Args) -> Result<()> {
     install::apt(&["g++"])?;
+    fs::copy(cargo::root().join("Cargo.lock"), cargo::root().join("fuzz/Cargo.lock"))?;
+    if args.check {
+        return check();
+    }
     let tool = cargo_fuzz()?;
     let fuzz = |action: &str| {
         let mut command = Command::new(&tool);
@@ -28,7 +35,6 @@ pub fn run(mut args: Args) -> Result<()> {
         args.targets =
             process::output(&mut fuzz("list"), cargo::LIMIT)?.lines().map(Into::into).collect();
     }
-    fs::copy(cargo::root().join("Cargo.lock"), cargo::root().join("fuzz/Cargo.lock"))?;
     for target in &args.targets {
         let options = ["--debug-assertions", "--codegen-units=16", target];
         process::run(fuzz("build").args(options), cargo::LIMIT)?;
@@ -41,6 +47,19 @@ pub fn run(mut args: Args) -> Result<()> {
         println!("{target} ... ok");
     }
     Ok(())
+}
+
+fn check() -> Result<()> {
+    let cargo = |action: &str| {
+        let mut command = cargo::command();
+        command.args([action, "--manifest-path"]).arg(cargo::root().join("fuzz/Cargo.toml"));
+        command
+    };
+    process::run(cargo("fmt").arg("--check"), cargo::LIMIT)?;
+    let mut clippy = cargo("clippy");
+    // Other flags in the usual directory would rebuild all that is there.
+    clippy.env("RUSTFLAGS", "--cfg fuzzing").arg("--target-dir").arg(cargo::target().join("fuzz"));
+    process::run(clippy.args(["--", "-D", "warnings"]), cargo::LIMIT)
 }
 
 fn cargo_fuzz() -> Result<PathBuf> {
