@@ -8,7 +8,7 @@ use std::{
     io::{self, Read, Write},
     os::{
         fd::{AsFd, OwnedFd},
-        unix::net::UnixStream,
+        unix::{net::UnixStream, process::ExitStatusExt},
     },
     process::{self, Child},
     thread,
@@ -105,7 +105,9 @@ impl Other {
     /// `kill -9`, and returns once the process is gone.
     pub(crate) fn kill(&mut self) {
         self.signal(Signal::KILL);
-        self.process.take().map(|mut process| process.wait());
+        let status = self.process.take().and_then(|mut process| process.wait().ok());
+        let signal = status.as_ref().and_then(ExitStatusExt::signal);
+        assert_eq!(signal, Some(libc::SIGKILL), "the peer had already ended: {status:?}");
         self.killed = true;
     }
 

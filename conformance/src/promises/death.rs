@@ -1,4 +1,7 @@
 //! Promise 3: a dead peer fails every operation that involves it, and a stopped one fails none.
+//!
+//! A provider may notice the death too, as shm does, and then passes the cases that kill a connected
+//! peer with no help. Those that kill one during a handshake or an outage need the control connection.
 
 use std::{
     thread,
@@ -84,8 +87,7 @@ fn a_killed_peer_fails_every_kind_of_operation_and_others_carry_on(cx: &Context)
                 a.ep.post_atomic(peer, key, 0, Atomic::u64(AtomicOp::Add(1)), 0),
             ];
             for_a_glance(|| _ = a.ep.progress());
-            a.other.kill();
-            let killed = Instant::now();
+            let killed = a.kill();
             certain.into_iter().for_each(|op| _ = fails(a.finish(op), ErrorKind::PeerLost));
             one_sided.into_iter().try_for_each(|op| a.ep.wait_for(op).map(drop))?;
             assert_eq!(departure(&mut a.ep, peer).kind(), ErrorKind::PeerLost);
@@ -121,8 +123,7 @@ fn a_peer_killed_with_the_send_queue_full_gives_a_final_error(cx: &Context) -> O
             a.other.stop();
             for_a_glance(|| while a.ep.try_send(a.peer, 0, &[0; 200]).expect("a live peer") {});
             (0..500).for_each(|tag| _ = a.post(tag, 4000));
-            a.other.kill();
-            let killed = Instant::now();
+            let killed = a.kill();
             let mut answer = Ok(false);
             crate::system::until("a final error", || {
                 answer = a.ep.try_send(a.peer, 0, &[0; 200]);
@@ -153,8 +154,7 @@ fn a_sender_killed_between_fragments_leaves_a_whole_prefix(cx: &Context) -> Outc
                     (0..9).map(|n| a.ep.post_recv(from, vec![0; len(n)], 0)).collect();
                 a.other.resume();
                 (0..20).for_each(|_| _ = a.ep.progress());
-                a.other.kill();
-                let killed = Instant::now();
+                let killed = a.kill();
                 let mut whole = 0;
                 for (tag, op) in (0..).zip(ops) {
                     match a.finish(op) {
@@ -229,15 +229,19 @@ fn a_blocking_call_returns_when_its_peer_is_killed(cx: &Context) -> Outcome {
                 thread::scope(|scope| {
                     let killer = scope.spawn(|| {
                         thread::sleep(GLANCE);
+                        let alive = Instant::now();
                         other.kill();
-                        Instant::now()
+                        (alive, Instant::now())
                     });
                     let result = match sends {
                         true => ep.send(*peer, 1, &vec![0; cx.large()]),
                         false => ep.recv(Selector::ANY.from(*peer), &mut []).map(drop),
                     };
+                    let returned = Instant::now();
                     fails(result, ErrorKind::PeerLost);
-                    cx.within(killer.join().expect("a panic exits"), PROMISED);
+                    let (alive, killed) = killer.join().expect("a panic exits");
+                    assert!(returned >= alive, "it failed while its peer was only stopped");
+                    cx.within(killed, PROMISED);
                 });
                 Ok(())
             },
@@ -253,7 +257,7 @@ fn messages_that_arrived_outlive_their_sender(cx: &Context) -> Outcome {
     cx.pair(
         |a| {
             a.other.sync();
-            a.other.kill();
+            a.kill();
             departure(&mut a.ep, a.peer);
             (0..50).try_for_each(|tag| a.expect(tag, len(tag)))?;
             fails(a.expect(50, 0), ErrorKind::PeerLost);

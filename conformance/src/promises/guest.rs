@@ -182,8 +182,7 @@ fn a_forked_child_does_not_hide_its_parents_death(cx: &Context) -> Outcome {
     cx.pair(
         |a| {
             a.other.hear();
-            a.other.kill();
-            let killed = Instant::now();
+            let killed = a.kill();
             assert_eq!(departure(&mut a.ep, a.peer).kind(), ErrorKind::PeerLost);
             cx.within(killed, Duration::from_secs(1));
             Ok(())

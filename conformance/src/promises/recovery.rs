@@ -288,8 +288,7 @@ fn a_death_during_an_outage_is_not_ridden_out(cx: &Context) -> Outcome {
             let send = a.post(1, cx.large());
             a.stays_quiet();
             assert!(faults.counts().cuts > 0);
-            a.other.kill();
-            let killed = Instant::now();
+            let killed = a.kill();
             super::side::fails(a.finish(send), weft::ErrorKind::PeerLost);
             cx.within(killed, Duration::from_secs(1));
             Ok(())

@@ -2,7 +2,11 @@
 //!
 //! Unless a case says otherwise, a message's payload is the pattern of its tag.
 
-use std::{fmt::Debug, mem, time::Duration};
+use std::{
+    fmt::Debug,
+    mem,
+    time::{Duration, Instant},
+};
 
 use weft::{
     ChannelId, Completion, Config, Endpoint, Error, ErrorKind, Fabric, Memory, Name, OpId,
@@ -85,6 +89,14 @@ impl<'a> Side<'a> {
     pub(super) fn finish(&mut self, op: OpId) -> Result<Completion> {
         let done = self.ep.wait_for(op)?;
         done.result.clone().map(|()| done)
+    }
+
+    /// Kills the peer, which must not have been lost yet. Returns the time by which it was gone.
+    #[track_caller]
+    pub(super) fn kill(&mut self) -> Instant {
+        self.ep.peer(self.peer).expect("the peer is there until it is killed");
+        self.other.kill();
+        Instant::now()
     }
 
     /// Fails the case if anything completes for a while.

@@ -121,6 +121,7 @@ fn close_blocked(
         [&cx.with("budget", "4 KiB")?; 2],
         |a| {
             flood(a);
+            a.ep.peer(a.peer).expect("the peer is there until it is harmed");
             let ep = a.take()?;
             harm(a);
             let start = Instant::now();
