@@ -17,6 +17,7 @@ use weft_protocol::{Engine, OpId, Output, PeerId, Setup, earliest};
 
 use crate::{
     asynchronous::Tasks,
+    pulse::Pulse,
     signal::{Signal, new_epoll},
 };
 
@@ -55,6 +56,7 @@ impl Descriptor {
 pub(crate) struct Driver {
     pub engine: Engine,
     pub links: Links,
+    pub pulse: Pulse,
     setup: Setup,
     descriptor: Arc<Descriptor>,
     /// The providers that have descriptors, and how many of them are in the user's set. That set is
@@ -79,6 +81,7 @@ impl Driver {
         Ok(Self {
             engine: Engine::new(setup.clone(), Instant::now()),
             links,
+            pulse: Pulse::new(Instant::now()),
             setup,
             descriptor,
             providers: Vec::new(),

@@ -102,7 +102,7 @@ impl Fabric {
                 first_generation: RandomState::new().hash_one(address) as u32,
                 wake: Arc::new(move || {
                     if let Some((service, sleeper)) = service.upgrade().zip(sleeper.upgrade()) {
-                        service.resume(key);
+                        service.summon(key);
                         sleeper.raise();
                     }
                 }),

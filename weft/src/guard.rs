@@ -46,24 +46,9 @@ pub(crate) struct Guarded<T> {
 // SAFETY: like a mutex, it lets one thread at a time reach the value.
 unsafe impl<T: Send> Sync for Guarded<T> {}
 
-/// What the visitor asked of the owner since it last looked.
-#[derive(Clone, Copy)]
-pub(crate) struct Requests(u8);
-
-impl Requests {
-    pub fn chores(self) -> bool {
-        self.0 & (NUDGED | PARKED | UNWATCHED) != 0
-    }
-
-    /// The visitor must be told to watch the owner again.
-    pub fn resume(self) -> bool {
-        self.0 & (PARKED | UNWATCHED) != 0
-    }
-}
-
 /// What the visitor makes of the owner.
 pub(crate) enum Owner {
-    /// It has done its chores since the last look, and is now asked for more.
+    /// It has called since the last look, and is now nudged.
     Present,
     /// It sleeps inside, and will say when it wakes.
     Asleep,
@@ -81,12 +66,12 @@ impl<T> Guarded<T> {
         }
     }
 
-    /// Enters as the owner, and calls `attend` if the visitor has left requests.
+    /// Enters as the owner, and calls `attend` if the visitor has nudged it or been inside.
     ///
     /// # Safety
     /// There is one owner, and it holds one entry at a time.
     #[inline(always)]
-    pub unsafe fn enter(&self, attend: impl FnOnce(&mut T, Requests)) -> Entry<'_, T> {
+    pub unsafe fn enter(&self, attend: impl FnOnce(&mut T)) -> Entry<'_, T> {
         self.inside.store(true, Relaxed);
         compiler_fence(SeqCst);
         let entry = Entry(self);
@@ -99,29 +84,31 @@ impl<T> Guarded<T> {
 
     #[cold]
     #[inline(never)]
-    fn enter_slowly(&self, attend: impl FnOnce(&mut T, Requests)) {
-        let requests = self.wait_for_visitor();
-        // SAFETY: the owner is inside, and the visitor has left.
-        attend(unsafe { &mut *self.value.get() }, requests);
+    fn enter_slowly(&self, attend: impl FnOnce(&mut T)) {
+        if self.wait_for_visitor() & (NUDGED | PARKED) != 0 {
+            // SAFETY: the owner is inside, and the visitor has left.
+            attend(unsafe { &mut *self.value.get() });
+        }
     }
 
+    /// Clears the flags, and returns them.
     #[cold]
-    fn wait_for_visitor(&self) -> Requests {
+    fn wait_for_visitor(&self) -> u8 {
         loop {
             fence(SeqCst);
             let keep = |flags| (flags & VISITED == 0).then_some(flags & FENCED);
             if self.flags.load(Acquire) == FENCED {
-                return Requests(0);
+                return 0;
             }
             if let Ok(flags) = self.flags.fetch_update(SeqCst, SeqCst, keep) {
-                return Requests(flags);
+                return flags;
             }
             self.flags.fetch_or(WANTED, Relaxed);
             drop(self.visit.lock());
         }
     }
 
-    /// The visitor's periodic look at the owner.
+    /// The visitor's look at the owner.
     pub fn look(&self) -> Owner {
         let next = |flags| Some(flags | if flags & ASLEEP != 0 { UNWATCHED } else { NUDGED });
         match self.flags.fetch_update(SeqCst, SeqCst, next) {
@@ -155,19 +142,18 @@ impl<T> Guarded<T> {
 pub(crate) struct Entry<'a, T>(&'a Guarded<T>);
 
 impl<T> Entry<'_, T> {
-    /// Takes what the visitor has asked since the owner entered, if anything.
+    /// Whether the visitor has nudged the owner since it entered. It says so once.
     #[inline(always)]
-    pub fn requests(&mut self) -> Option<Requests> {
+    pub fn take_nudge(&mut self) -> bool {
         let flags = &self.0.flags;
-        (flags.load(Relaxed) & NUDGED != 0)
-            .then(|| Requests(flags.fetch_and(FENCED | VISITED, Relaxed)))
+        flags.load(Relaxed) & NUDGED != 0 && flags.fetch_and(!NUDGED, Relaxed) & NUDGED != 0
     }
 
-    /// Runs `sleep`, during which the visitor may stop watching.
-    pub fn asleep<R>(&mut self, sleep: impl FnOnce(&T) -> R) -> (R, Requests) {
+    /// Runs `sleep`, and also returns whether the visitor has stopped watching meanwhile.
+    pub fn asleep<R>(&mut self, sleep: impl FnOnce(&T) -> R) -> (R, bool) {
         self.0.flags.fetch_or(ASLEEP, SeqCst);
         let result = sleep(self);
-        (result, Requests(self.0.flags.fetch_and(FENCED | VISITED, SeqCst)))
+        (result, self.0.flags.fetch_and(FENCED | VISITED, SeqCst) & UNWATCHED != 0)
     }
 }
 
@@ -250,7 +236,7 @@ mod tests {
                 });
                 while !done.load(Relaxed) {
                     // SAFETY: only this thread enters.
-                    bump(&mut *unsafe { guarded.enter(|_, _| {}) });
+                    bump(&mut *unsafe { guarded.enter(|_| {}) });
                     entries += 1;
                     // On one core, the visitor would otherwise get in only once in a time slice.
                     if entries % 64 == 0 {

@@ -19,7 +19,9 @@
 //!
 //! Inside, `driver` joins the protocol engine to its control connections, `guard` lets either the
 //! endpoint's owner or the `service` thread run that, and `wait` is how the owner spins and sleeps.
+//! The owner keeps time by its `pulse`, and the thread by its `agenda`.
 
+mod agenda;
 pub mod asynchronous;
 mod config;
 mod driver;
@@ -28,6 +30,7 @@ mod fabric;
 mod guard;
 mod pinner;
 pub mod pmi;
+mod pulse;
 mod service;
 mod signal;
 mod wait;

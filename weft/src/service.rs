@@ -1,11 +1,11 @@
 //! The fabric's one thread, which runs an endpoint's engine whenever its owner does not.
 //!
-//! While the owner is calling, the thread only nudges it once a tick to do its own chores. An owner
-//! that misses a nudge is away: the thread visits, and from then on sleeps on that endpoint's
-//! descriptors and timers, with no tick, until the owner is back.
+//! While the owner is calling, it does its own chores once a tick, and each time postpones the
+//! thread's next look, so the thread never runs. An owner that lets that look happen is nudged, and
+//! one that misses the nudge too is away: the thread visits, and from then on sleeps on that
+//! endpoint's descriptors and timers until the owner is back.
 
 use std::{
-    collections::BTreeSet,
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     panic::{AssertUnwindSafe, catch_unwind},
@@ -17,22 +17,23 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::event::{Timespec, epoll};
+use rustix::event::epoll;
 use slab::Slab;
 use weft_core::{Error, Result};
 
 use crate::{
+    agenda::Agenda,
     asynchronous::Woken,
     driver::Driver,
     guard::{Guarded, Owner, Visit},
-    signal::{Signal, new_epoll, sleep},
+    signal::new_epoll,
 };
 
 const TICK: Duration = Duration::from_millis(1);
 /// How long a visit that traffic has caused waits for more after it has found work, before it sleeps.
 const LINGER: Duration = Duration::from_micros(30);
-/// The epoll data of the thread's own bell.
-const BELL: u64 = u64::MAX;
+/// The epoll data of the agenda's timer.
+const TIMER: u64 = u64::MAX;
 
 /// An endpoint, as its owner and the service thread share it.
 pub(crate) struct Shared {
@@ -43,38 +44,20 @@ pub(crate) struct Shared {
     pub reactor: AtomicBool,
 }
 
-struct Watched {
-    shared: Arc<Shared>,
-    due: Option<Instant>,
+impl Shared {
+    fn tick(&self) -> Duration {
+        if self.batches.load(Relaxed) { TICK / 2 } else { TICK }
+    }
 }
 
-#[derive(Default)]
 struct Roll {
-    endpoints: Slab<Watched>,
-    /// When to look at which endpoint.
-    agenda: BTreeSet<(Instant, usize)>,
+    endpoints: Slab<Arc<Shared>>,
+    agenda: Agenda,
     stopping: bool,
-}
-
-impl Roll {
-    fn schedule(&mut self, key: usize, due: Option<Instant>) {
-        let Some(watched) = self.endpoints.get_mut(key) else { return };
-        if let Some(old) = std::mem::replace(&mut watched.due, due) {
-            self.agenda.remove(&(old, key));
-        }
-        self.agenda.extend(due.map(|due| (due, key)));
-    }
-
-    fn schedule_by(&mut self, key: usize, due: Instant) {
-        if self.endpoints.get(key).is_some_and(|watched| watched.due.is_none_or(|old| due < old)) {
-            self.schedule(key, Some(due));
-        }
-    }
 }
 
 pub(crate) struct Service {
     epoll: OwnedFd,
-    bell: Signal,
     roll: Mutex<Roll>,
     /// Held while the thread has a reference to any endpoint.
     visiting: Mutex<()>,
@@ -96,17 +79,18 @@ pub(crate) fn spawn(name: &str, run: impl FnOnce() + Send + 'static) -> Result<J
 
 impl Service {
     pub fn start() -> Result<(Arc<Self>, JoinHandle<()>)> {
-        let (epoll, bell) = (new_epoll()?, Signal::new()?);
+        let roll = Roll { endpoints: Slab::new(), agenda: Agenda::new()?, stopping: false };
         let service =
-            Arc::new(Self { epoll, bell, roll: Mutex::default(), visiting: Mutex::default() });
-        service.listen(service.bell.as_fd(), BELL, epoll::EventFlags::ET)?;
+            Arc::new(Self { epoll: new_epoll()?, roll: roll.into(), visiting: Mutex::default() });
+        service.listen(service.roll().agenda.as_fd(), TIMER, epoll::EventFlags::ET)?;
         let shared = service.clone();
         Ok((service, spawn("weft-service", move || shared.run())?))
     }
 
     pub fn stop(&self) {
-        self.roll().stopping = true;
-        self.bell.raise();
+        let mut roll = self.roll();
+        roll.stopping = true;
+        roll.agenda.ring_at(Instant::now());
     }
 
     fn roll(&self) -> MutexGuard<'_, Roll> {
@@ -142,50 +126,58 @@ impl Service {
             batches: AtomicBool::new(false),
             reactor: AtomicBool::new(false),
         });
-        roll.endpoints.insert(Watched { shared: shared.clone(), due: None });
+        roll.endpoints.insert(shared.clone());
         drop(roll);
-        self.resume(key);
+        self.postpone(key, &shared, Instant::now());
         Ok((key, shared))
     }
 
     /// Stops watching an endpoint. The thread has no reference to it afterwards.
     pub fn remove(&self, key: usize) {
         let mut roll = self.roll();
-        roll.schedule(key, None);
-        let watched = roll.endpoints.remove(key);
+        roll.agenda.put(key, None);
+        let shared = roll.endpoints.remove(key);
         drop(roll);
-        if Arc::strong_count(&watched.shared) > 2 {
+        if Arc::strong_count(&shared) > 2 {
             drop(self.visiting.lock());
         }
     }
 
-    /// Has the thread look at an endpoint now, and tick for it again if its owner is there.
-    pub fn resume(&self, key: usize) {
-        self.roll().schedule_by(key, Instant::now());
-        self.bell.raise();
+    /// Has the thread look at an endpoint now.
+    pub fn summon(&self, key: usize) {
+        let mut roll = self.roll();
+        if roll.endpoints.contains(key) {
+            roll.agenda.put_by(key, Instant::now());
+            roll.agenda.set_timer();
+        }
+    }
+
+    /// Leaves an endpoint to its owner, and returns when the owner should say so again.
+    pub fn postpone(&self, key: usize, shared: &Shared, now: Instant) -> Instant {
+        let (agenda, tick) = (&mut self.roll().agenda, shared.tick());
+        agenda.put(key, Some(agenda.round_down(now + tick * 3 / 2, tick / 4)));
+        agenda.set_timer();
+        now + tick
     }
 
     fn run(&self) {
         let mut space = [MaybeUninit::uninit(); 64];
         loop {
-            let roll = self.roll();
-            let (stopping, deadline) = (roll.stopping, roll.agenda.first().map(|(due, _)| *due));
-            drop(roll);
-            if stopping {
+            // It can only be interrupted, and then the next wait finds the same events.
+            let (events, _) = epoll::wait(&self.epoll, &mut space, None).unwrap_or_default();
+            for key in events.iter().map(|event| event.data.u64()) {
+                if key == TIMER {
+                    let due = self.roll().agenda.due(Instant::now());
+                    due.into_iter().for_each(|key| self.attend(key, false));
+                } else {
+                    self.attend(key as usize, true);
+                }
+            }
+            let mut roll = self.roll();
+            if roll.stopping {
                 return;
             }
-            // Unlike `epoll_wait`, this takes a time-out of less than a millisecond on every kernel.
-            if sleep([self.epoll.as_fd()], deadline) != 0
-                && let Ok((events, _)) =
-                    epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))
-            {
-                let keys = events.iter().map(|event| event.data.u64());
-                keys.filter(|key| *key != BELL).for_each(|key| self.attend(key as usize, true));
-            }
-            let now = Instant::now();
-            let due: Vec<usize> =
-                self.roll().agenda.range(..=(now, usize::MAX)).map(|(_, key)| *key).collect();
-            due.into_iter().for_each(|key| self.attend(key, false));
+            roll.agenda.set_timer();
         }
     }
 
@@ -200,8 +192,8 @@ impl Service {
     fn look_at(&self, key: usize, woken: bool) -> Option<Woken> {
         let _visiting = self.visiting.lock();
         let mut roll = self.roll();
-        let shared = roll.endpoints.get(key)?.shared.clone();
-        roll.schedule(key, None);
+        let shared = roll.endpoints.get(key)?.clone();
+        roll.agenda.put(key, None);
         drop(roll);
         let mut visit = match shared.driver.look() {
             Owner::Asleep => return None,
@@ -216,12 +208,13 @@ impl Service {
                     None
                 }),
             None => {
-                Some(Instant::now() + if shared.batches.load(Relaxed) { TICK / 2 } else { TICK })
+                let (agenda, tick) = (&self.roll().agenda, shared.tick());
+                Some(agenda.round_down(Instant::now() + tick * 5 / 8, tick / 4))
             }
         };
         let futures = visit.and_then(|mut visit| visit.tasks.take_woken());
         if let Some(due) = due {
-            self.roll().schedule_by(key, due);
+            self.roll().agenda.put_by(key, due);
         }
         futures
     }

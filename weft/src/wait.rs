@@ -108,9 +108,9 @@ impl Inside<'_> {
         if pace.deadline.is_some_and(|deadline| deadline <= now) {
             return false;
         }
-        if let Some(requests) = self.entry.requests() {
+        if self.entry.take_nudge() || now >= self.pulse.chores_due {
             pace.due = None;
-            self.owner.attend(&mut self.entry, requests);
+            self.owner.attend(&mut self.entry, now);
             // The chores may have finished what is waited for.
             return true;
         }
@@ -139,18 +139,19 @@ impl Inside<'_> {
         }
         self.crowding.note_sleep();
         let deadline = earliest(earliest(due, self.links.deadline()), pace.deadline);
-        let (readable, requests) = self.entry.asleep(|driver| sleep(driver.all_fds(), deadline));
+        let (readable, unwatched) = self.entry.asleep(|driver| sleep(driver.all_fds(), deadline));
         if readable & 1 != 0 {
             self.lower_signal();
         }
-        if requests.resume() {
-            self.owner.resume();
+        let now = Instant::now();
+        if unwatched {
+            self.owner.check_in(&mut self.entry, now);
         }
         // A provider's descriptor alone means traffic, which should not wait for chores.
         if readable & !3 == 0 || readable & 3 != 0 {
-            self.chores(Instant::now());
+            self.chores(now);
         } else {
-            self.engine.set_time(Instant::now());
+            self.engine.set_time(now);
         }
     }
 }

@@ -21,7 +21,7 @@ use weft_protocol::{Cancel, Completion, Engine, OpId, PeerId, Polled, Stats, Tic
 use crate::{
     Fabric,
     driver::{Descriptor, Driver},
-    guard::{Entry, Requests},
+    guard::Entry,
     service::Shared,
     wait::Crowding,
 };
@@ -68,7 +68,11 @@ impl Owner {
     #[inline(always)]
     unsafe fn enter(&self) -> Entry<'_, Driver> {
         // SAFETY: the caller's promise, and there is one owner.
-        unsafe { self.shared.driver.enter(|driver, requests| self.attend(driver, requests)) }
+        let mut entry = unsafe { self.shared.driver.enter(|driver| self.keep_time(driver, true)) };
+        if entry.pulse.runs_out() {
+            self.keep_time(&mut entry, false);
+        }
+        entry
     }
 
     /// Has the service thread come as soon as a provider that has been armed has work.
@@ -81,22 +85,29 @@ impl Owner {
         self.shared.reactor.store(true, Relaxed);
     }
 
-    pub fn resume(&self) {
-        self.fabric.0.service.resume(self.key);
+    /// Does the chores if they are due, or if the service thread has `asked` for them.
+    #[cold]
+    #[inline(never)]
+    fn keep_time(&self, driver: &mut Driver, asked: bool) {
+        let now = Instant::now();
+        driver.pulse.reset(now);
+        if asked || now >= driver.pulse.chores_due {
+            self.attend(driver, now);
+        }
     }
 
-    #[cold]
-    pub fn attend(&self, driver: &mut Driver, requests: Requests) {
-        if requests.resume() {
-            self.resume();
-        }
-        if requests.chores() {
-            driver.chores(Instant::now());
-            driver.progress_by(Engine::progress_if_neglected);
-            driver.engine.flush_batches();
-            driver.tell_user();
-            self.shared.batches.store(driver.engine.batches(), Relaxed);
-        }
+    /// Has the service thread keep watch, and stay away for another tick.
+    pub fn check_in(&self, driver: &mut Driver, now: Instant) {
+        self.shared.batches.store(driver.engine.batches(), Relaxed);
+        driver.pulse.chores_due = self.fabric.0.service.postpone(self.key, &self.shared, now);
+    }
+
+    pub fn attend(&self, driver: &mut Driver, now: Instant) {
+        self.check_in(driver, now);
+        driver.chores(now);
+        driver.progress_by(Engine::progress_if_neglected);
+        driver.engine.flush_batches();
+        driver.tell_user();
     }
 }
 
