@@ -173,7 +173,7 @@ impl Links {
         link.generation = theirs.generation;
         link.peer_serial = theirs.serial;
         if link.reach.is_none() {
-            let route = route(&self.address, theirs, socket);
+            let route = route(&self.address, self.options.bind, theirs, socket);
             link.reach = Some(route.reach);
             self.events.push(Event::Up { link: id, address: theirs.address, route });
             let named = link.named.drain(..).map(|dial| Event::Named { dial, result: Ok(id) });
@@ -361,19 +361,19 @@ impl Links {
     }
 }
 
-fn route(ours: &Address, theirs: &Greeting, socket: &Socket) -> Route {
-    let ips = |in_use: Option<IpAddr>, address: &Address| {
-        if ours.host() == theirs.address.host() {
-            return vec![Ipv4Addr::LOCALHOST.into()];
-        }
-        in_use.into_iter().chain(address.ips().filter(|&ip| Some(ip) != in_use)).collect()
+fn route(ours: &Address, bind: Option<IpAddr>, theirs: &Greeting, socket: &Socket) -> Route {
+    let ips = |in_use: Option<IpAddr>, address: &Address, only: Option<IpAddr>| match only {
+        _ if ours.host() == theirs.address.host() => vec![Ipv4Addr::LOCALHOST.into()],
+        // A dial may have left by another interface, on which no provider is to listen.
+        Some(ip) if !ip.is_unspecified() => vec![ip],
+        _ => in_use.into_iter().chain(address.ips().filter(|&ip| Some(ip) != in_use)).collect(),
     };
     Route {
         // User namespaces can make the two ends see it differently. The warier view holds.
         reach: socket.reach().max(theirs.reach),
         leads: ours.endpoint() < theirs.address.endpoint(),
-        local: ips(socket.local_address().map(|local| local.ip().to_canonical()), ours),
-        remote: ips(socket.peer_ip(), &theirs.address),
+        local: ips(socket.local_address().map(|local| local.ip().to_canonical()), ours, bind),
+        remote: ips(socket.peer_ip(), &theirs.address, None),
     }
 }
 

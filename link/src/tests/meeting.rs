@@ -220,3 +220,13 @@ fn different_wire_versions_refuse_each_other() {
         assert_says(b.named[0].as_ref().unwrap_err(), ErrorKind::Protocol, "1 and this end 9");
     }
 }
+
+#[test]
+fn providers_get_only_the_bound_address_when_a_dial_leaves_by_another() {
+    let bound = IpAddr::from([127, 0, 0, 7]);
+    let mut client = End::far(Options { bind: Some(bound), ..options() });
+    let mut server = End::far(options());
+    connect(&mut client, &mut server);
+    assert_eq!(client.carrier().local_address().map(|local| local.ip()), Some(LOOPBACK));
+    assert_eq!(client.up[0].2.local, [bound]);
+}
