@@ -1,6 +1,46 @@
-//! Working with the processor's cache: fetching ahead, and copying what is larger than it.
+//! The processor's caches: their size and speed, fetching ahead, and copying what is larger than them.
 
-use std::ptr::NonNull;
+use std::{
+    hint::black_box,
+    ptr::NonNull,
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
+
+/// About how many bytes this processor copies within its cache in `ns` nanoseconds, as a power of two.
+/// The first call measures that, in some tens of microseconds.
+///
+/// ```
+/// assert_eq!(weft_core::copied_in(4000), 4 * weft_core::copied_in(1000));
+/// ```
+pub fn copied_in(ns: u32) -> usize {
+    const SAMPLE: usize = 32 << 10;
+    static TIME: LazyLock<Duration> = LazyLock::new(|| {
+        let (from, mut to) = (vec![1u8; SAMPLE], vec![0; SAMPLE]);
+        let copy = |_| {
+            let start = Instant::now();
+            (0..4).for_each(|_| black_box(&mut to).copy_from_slice(black_box(&from)));
+            start.elapsed() / 4
+        };
+        (0..4).map(copy).min().unwrap_or_default()
+    });
+    // A coarse clock or an emulator must not yield a rate that no processor has.
+    let per_ns = (SAMPLE as f64 / TIME.as_nanos() as f64).clamp(4.0, 256.0);
+    1 << (per_ns * f64::from(ns)).log2().round() as u32
+}
+
+/// The bytes of cache that a core has to itself, or 1 MiB if the processor does not say.
+///
+/// ```
+/// assert!(weft_core::private_cache() >= 32 << 10);
+/// ```
+pub fn private_cache() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(&(_, size)) = x86::CACHES.iter().find(|(level, _)| *level == 2) {
+        return size;
+    }
+    1 << 20
+}
 
 /// Starts fetching the cache line at `address`, which need not be valid.
 #[inline(always)]
@@ -36,7 +76,7 @@ pub unsafe fn copy_part(from: NonNull<[u8]>, to: NonNull<u8>, whole: usize) {
     if whole >= 1 << 20
         && len >= 4096
         && from.addr().abs_diff(to.addr()) >= len
-        && whole >= *x86::CACHE / 2
+        && x86::CACHES.iter().max().is_some_and(|(_, last)| whole >= last / 2)
     {
         // SAFETY: the caller's promise, and they are apart and longer than a line.
         return unsafe { x86::stream(from, to, len) };
@@ -52,8 +92,8 @@ mod x86 {
 
     const LINE: usize = 64;
 
-    /// The bytes of the largest cache, or no limit if the processor does not say.
-    pub static CACHE: LazyLock<usize> = LazyLock::new(|| {
+    /// The level and the bytes of each cache that the processor lists.
+    pub static CACHES: LazyLock<Vec<(u32, usize)>> = LazyLock::new(|| {
         #[allow(unused_unsafe, reason = "it is safe in newer compilers")]
         // SAFETY: every 64-bit processor has the instruction.
         let cpuid = |leaf, index| unsafe { __cpuid_count(leaf, index) };
@@ -67,7 +107,7 @@ mod x86 {
             let ways_parts_line_sets = [ebx >> 22, ebx >> 12 & 0x3ff, ebx & 0xfff, ecx];
             ways_parts_line_sets.map(|less_one| less_one as usize + 1).iter().product()
         };
-        caches.map(size).max().unwrap_or(usize::MAX)
+        caches.map(|cache| (cache.eax >> 5 & 7, size(cache))).collect()
     });
 
     /// # Safety

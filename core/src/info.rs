@@ -76,6 +76,9 @@ pub struct Costs {
     pub latency_ns: u32,
     /// Time of a poll that finds nothing, in nanoseconds.
     pub poll_ns: u32,
+    /// How many bytes a core copies in the time that one more packet costs it, from
+    /// [`copied_in`](crate::copied_in). Saving a longer copy is worth a packet.
+    pub packet_bytes: usize,
     /// The message size in bytes above which a rendezvous beats sending at once.
     pub eager_bytes: usize,
 }

@@ -17,7 +17,7 @@ mod region;
 mod setting;
 
 pub use buffer::{Allocation, Buffer, zeroed};
-pub use cache::{copy_part, prefetch};
+pub use cache::{copied_in, copy_part, prefetch, private_cache};
 pub use endpoint::{Blob, ConnId, Endpoint, Posted, Route, Token};
 pub use error::{Error, ErrorKind, Result};
 pub use info::{Capabilities, Costs, Info, Limits, Reach};

@@ -155,12 +155,20 @@ impl Memory {
     /// Its bytes, unless it is vectored or read-only.
     #[inline]
     pub fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
+        // As in `is_writable`, the usual kinds come first.
         match self {
-            Self::Empty => Some(&mut []),
             Self::Vec(bytes) => Some(bytes),
-            Self::Buffer(bytes) => Some(bytes),
             // SAFETY: the constructor's caller keeps the range writable and unshared.
             Self::Raw(Raw { range, mode: Mode::Writable }) => Some(unsafe { range.as_mut() }),
+            other => other.as_other_mut_slice(),
+        }
+    }
+
+    #[inline(never)]
+    fn as_other_mut_slice(&mut self) -> Option<&mut [u8]> {
+        match self {
+            Self::Empty => Some(&mut []),
+            Self::Buffer(bytes) => Some(bytes),
             _ => None,
         }
     }

@@ -20,15 +20,13 @@ use crate::{
     peer::{Peer, Roster},
     probe::Probes,
     rail::{Rail, Use},
-    remote::Windows,
+    remote::{Windows, shared_from},
     stats::Counters,
     store::Stored,
     table::Ops,
+    turns::Turns,
     wire::eager,
 };
-
-/// Beside a much cheaper provider, one that has been idle for this many polls gets one poll in as many.
-const IDLE_POLLS: u32 = 16;
 
 /// What an [`Engine`] is made from.
 #[derive(Clone)]
@@ -99,10 +97,7 @@ pub struct Engine {
     pub(crate) roster: Roster,
     /// The last one serves only `own`.
     pub(crate) rails: Vec<Rail>,
-    /// The rails that have connections, and whether each is dear to poll beside the others.
-    active: Vec<(usize, bool)>,
-    /// The only one of them, unless it must be told the time.
-    sole: Option<usize>,
+    pub(crate) turns: Turns,
     pub(crate) flights: Flights,
     pub(crate) ops: Ops,
     pub(crate) posted: Posted,
@@ -113,6 +108,7 @@ pub struct Engine {
     pub(crate) counters: Counters,
     pub(crate) outputs: VecDeque<Output>,
     pub(crate) allocation_limit: usize,
+    pub(crate) shared_from: usize,
     pub(crate) peer_timeout: Duration,
     /// Peers with something to send.
     busy: VecDeque<PeerId>,
@@ -136,14 +132,15 @@ impl Engine {
         let mut peers = Slab::new();
         let own = roster.enrol(&mut peers);
         let rails = setup.providers.into_iter().chain([setup.own]);
+        let rails: Vec<_> = rails.map(|one| Rail::new(one.offered, one.registrar)).collect();
         Self {
             now,
             own,
             peers,
             roster,
-            rails: rails.map(|prepared| Rail::new(prepared.offered, prepared.registrar)).collect(),
-            active: Vec::new(),
-            sole: None,
+            shared_from: shared_from(&rails),
+            rails,
+            turns: Turns::default(),
             flights: Flights::default(),
             ops: Ops::default(),
             posted: Posted::default(),
@@ -169,37 +166,17 @@ impl Engine {
     #[inline]
     pub fn progress(&mut self) -> bool {
         self.delivered = false;
-        let (mut worked, mut at) = (false, 0);
-        while let Some(&(index, dear)) = self.active.get(at) {
-            at += 1;
-            if dear {
-                let rail = &mut self.rails[index];
-                rail.idle = rail.idle.wrapping_add(1);
-                if rail.idle > IDLE_POLLS && !rail.idle.is_multiple_of(IDLE_POLLS) {
-                    continue;
-                }
-            }
-            worked |= self.drive(index);
-        }
-        if !self.busy.is_empty() || self.probes.seek_due {
+        let mut worked = self.take_turn();
+        if self.is_behind() {
             worked |= self.catch_up();
         }
         worked
     }
 
-    /// Like [`progress`](Self::progress), unless the only provider in use has been polled since the
-    /// last call. Whoever did that is receiving, and takes messages faster than they can be stored.
-    pub fn progress_if_neglected(&mut self) {
-        if !self.sole_rail().is_some_and(|index| self.rails[index].polled) {
-            self.progress();
-        }
-        self.rails.iter_mut().for_each(|rail| rail.polled = false);
-    }
-
-    /// The only provider in use, if there is nothing to do but poll it.
+    /// Whether there is more to do than to poll.
     #[inline(always)]
-    pub(crate) fn sole_rail(&self) -> Option<usize> {
-        if self.busy.is_empty() && !self.probes.seek_due { self.sole } else { None }
+    pub(crate) fn is_behind(&self) -> bool {
+        !self.busy.is_empty() || self.probes.seek_due
     }
 
     /// Handles one batch of a provider's events.
@@ -231,7 +208,7 @@ impl Engine {
                 eager::space(unsafe { packet.bytes.as_ref() })
                     .is_some_and(|space| !self.posted.may_await(space))
             };
-            if self.delivered && (self.posted.is_empty() || unawaited()) {
+            if self.delivered && unawaited() {
                 // The user is about to post the next receive. Left where it is, a message is copied once.
                 break;
             }
@@ -255,7 +232,6 @@ impl Engine {
             self.on_notice(index, notice);
         }
         let rail = &mut self.rails[index];
-        rail.idle = 0;
         if rail.has(Capabilities::BATCHES) {
             rail.endpoint().flush();
         }
@@ -302,7 +278,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn catch_up(&mut self) -> bool {
+    pub(crate) fn catch_up(&mut self) -> bool {
         if self.probes.seek_due {
             self.seek_all();
         }
@@ -316,13 +292,6 @@ impl Engine {
             self.flush_batches();
         }
         worked
-    }
-
-    /// Starts whatever providers hold back for batching.
-    pub fn flush_batches(&mut self) {
-        for &(index, _) in &self.active {
-            self.rails[index].endpoint().flush();
-        }
     }
 
     /// Sends all that can be sent to `p` now, and comes back later for the rest.
@@ -361,29 +330,6 @@ impl Engine {
         }
     }
 
-    pub(crate) fn choose_rails(&mut self) {
-        let used = || self.rails.iter().enumerate().filter(|(_, rail)| rail.connections > 0);
-        let others = used().filter(|(index, _)| index + 1 < self.rails.len());
-        let cheapest = others.map(|(_, rail)| rail.info.costs.poll_ns).min().unwrap_or(u32::MAX);
-        self.active =
-            used().map(|(index, rail)| (index, rail.info.costs.poll_ns / 4 > cheapest)).collect();
-        self.sole = match self.active[..] {
-            [(index, _)] if !self.rails[index].timed => Some(index),
-            _ => None,
-        };
-    }
-
-    /// Whether the engine needs [`set_time`](Self::set_time) before each `progress`.
-    #[inline]
-    pub fn is_timed(&self) -> bool {
-        self.sole.is_none() && self.active.iter().any(|&(index, _)| self.rails[index].timed)
-    }
-
-    /// Whether a provider in use holds packets back until it is called again.
-    pub fn batches(&self) -> bool {
-        self.active.iter().any(|&(index, _)| self.rails[index].has(Capabilities::BATCHES))
-    }
-
     /// Moves the engine's clock on.
     #[inline]
     pub fn set_time(&mut self, now: Instant) {
@@ -405,13 +351,14 @@ impl Engine {
         self.unmatched.trim();
         for index in 0..self.rails.len() {
             if self.rails[index].opened().is_some() {
-                self.rails[index].idle = 0;
                 next = earliest(next, self.rails[index].endpoint().service(now));
                 if self.rails[index].connections == 0 {
                     self.drive(index);
                 }
             }
         }
+        // Whichever descriptor ends a sleep, the next poll looks at its provider.
+        self.turns.lead = 0;
         next
     }
 

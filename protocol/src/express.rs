@@ -122,12 +122,14 @@ impl Engine {
     /// Polls up to `patience_ns` for the next packet, and gives it to the oldest posted receive.
     #[inline(always)]
     pub fn receive_at_once(&mut self, patience_ns: u32) -> Polled {
-        let sole = self.sole_rail().filter(|_| !self.ops.has_queued());
-        let Some(rail) = sole.and_then(|index| self.rails.get_mut(index)) else {
+        if self.ops.has_queued() || self.is_behind() {
             return Polled::Other;
-        };
-        if !rail.await_events(patience_ns) {
-            return Polled::Idle;
+        }
+        let rail = &mut self.rails[self.turns.favourite];
+        match rail.await_events(patience_ns, &mut self.turns.lead) {
+            Some(true) => {}
+            Some(false) => return Polled::Idle,
+            None => return Polled::Other,
         }
         let Some((peer, packet)) = next_packet(rail, &mut self.peers) else { return Polled::Other };
         // SAFETY: as in `receive_run`.
@@ -169,13 +171,13 @@ impl Engine {
     ) -> Option<Envelope> {
         if !self.posted.is_empty()
             || self.probes.is_busy()
+            || self.is_behind()
             || self.unmatched.find(&selector).is_some()
         {
             return None;
         }
-        let index = self.sole_rail()?;
-        let rail = self.rails.get_mut(index)?;
-        if !rail.await_events(patience_ns) {
+        let rail = &mut self.rails[self.turns.favourite];
+        if !rail.await_events(patience_ns, &mut self.turns.lead)? {
             return None;
         }
         let (peer, packet) = next_packet(rail, &mut self.peers)?;

@@ -9,12 +9,12 @@ use crate::{
     codec::Field,
     engine::{Checked, Violation},
     peer::Peer,
-    wire::{Frame, MAX_BODY, Piece, Prefix, eager},
+    wire::{Frame, Head, MAX_BODY, Piece, Prefix, eager},
 };
 
 /// An acknowledgement leaves with the frame that follows this many bytes, counting `FRAME_WEIGHT` for each frame.
 const ACK_BYTES: usize = 1 << 20;
-const FRAME_WEIGHT: usize = 256;
+const FRAME_WEIGHT: usize = Head::MAX;
 /// Otherwise it leaves after this long.
 const ACK_DELAY: Duration = Duration::from_millis(5);
 /// The longest body that is gathered before its frame is acted on.
@@ -54,6 +54,11 @@ pub(crate) struct Inbox {
 }
 
 impl Inbox {
+    /// Whether the peer keeps frames for want of an acknowledgement.
+    pub fn is_owing(&self) -> bool {
+        self.unacked > 0
+    }
+
     /// The peer has just been told `frames`.
     pub fn acknowledged(&mut self) {
         (self.unacked, self.ack_due, self.ack_at) = (0, false, None);
@@ -91,9 +96,13 @@ impl Engine {
     #[inline(never)]
     fn on_other_packet(&mut self, p: usize, mut packet: &[u8]) -> Checked {
         if self.peers[p].inbox.sink.is_none() {
-            let (prefix, frame) = parse(&mut packet)?;
+            let (mut prefix, mut frame) = parse(&mut packet)?;
             if let Frame::Ack { frames } = frame {
-                return self.acknowledge(p, frames);
+                self.acknowledge(p, frames)?;
+                if packet.is_empty() {
+                    return Ok(());
+                }
+                (prefix, frame) = parse(&mut packet)?;
             }
             let len = prefix.body as usize;
             let target = match frame {
@@ -213,7 +222,7 @@ impl Engine {
         let inbox = &mut self.peers[p].inbox;
         if inbox.ack_due {
             self.stir(p);
-        } else if inbox.unacked > 0 && inbox.ack_at.is_none() {
+        } else if inbox.is_owing() && inbox.ack_at.is_none() {
             inbox.ack_at = Some(self.now + ACK_DELAY);
             self.watch(p);
         }

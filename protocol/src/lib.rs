@@ -5,7 +5,7 @@
 //!
 //! | Job | Modules |
 //! |---|---|
-//! | driving | `engine`, `op`, `table`, `rail`, `flight`, `stats`, `policy` |
+//! | driving | `engine`, `op`, `table`, `rail`, `turns`, `flight`, `stats`, `policy` |
 //! | peers | `peer`, `meeting` |
 //! | frames | `wire`, `codec`, `outbox`, `inbox`, `replay`, `datagram` |
 //! | messages | `send`, `receive`, `express`, `matching`, `store`, `probe`, `catch`, `cancel`, `abandon`, `flush` |
@@ -45,6 +45,7 @@ mod stats;
 mod store;
 mod table;
 mod transfer;
+mod turns;
 mod wire;
 
 pub use catch::Caught;

@@ -10,7 +10,7 @@ use crate::{
     engine::{Checked, Violation},
     flight::Flight,
     replay::Log,
-    wire::{Frame, Head},
+    wire::{Frame, Head, eager},
 };
 
 pub(crate) enum Body {
@@ -156,7 +156,9 @@ impl Engine {
             self.ops[send].pins += 1;
             outbox.confirming.push_back((outbox.numbered() + 1, send));
         }
-        let awaited = confirmed.is_some() || matches!(body, Body::Held(..)) && outbox.log.is_some();
+        let last = send.is_some() || !matches!(frame, Frame::Data { .. });
+        let held = matches!(body, Body::Held(..)) && outbox.log.is_some();
+        let awaited = confirmed.is_some() || held && last;
         let head =
             Head::new(frame, body.as_slice().len(), awaited || matches!(frame, Frame::Ping {}));
         if let Some(op) = body.op() {
@@ -174,18 +176,24 @@ impl Engine {
             let peer = &mut *self.peers[p];
             let Some(path) = peer.path.filter(|_| peer.packet > 0) else { return Halt::Idle };
             let outbox = &mut peer.outbox;
-            if peer.inbox.ack_due && outbox.partial.is_none() {
-                let ack = Frame::Ack { frames: peer.inbox.frames };
-                if !self.rails[path.rail].signal(path.conn, ack) {
-                    return Halt::Full;
+            let (inbox, starts) = (&mut peer.inbox, outbox.partial.is_none());
+            let ack = Frame::Ack { frames: inbox.frames };
+            let stalled = starts && outbox.log.as_ref().is_some_and(Log::is_full);
+            let Some(frame) = outbox.queue.front().filter(|_| !stalled) else {
+                if inbox.ack_due {
+                    if !self.rails[path.rail].signal(path.conn, ack) {
+                        return Halt::Full;
+                    }
+                    inbox.acknowledged();
                 }
-                peer.inbox.acknowledged();
-            }
-            let Some(frame) = outbox.queue.front() else { return Halt::Idle };
-            if outbox.partial.is_none() && outbox.log.as_ref().is_some_and(Log::is_full) {
                 return Halt::Idle;
-            }
-            let head = if outbox.partial.is_none() { frame.head.as_slice() } else { &[] };
+            };
+            self.turns.note_send(path.rail);
+            // An acknowledgement rides for nothing, except that it takes a message off the short way.
+            let free = || inbox.is_owing() && eager::space(frame.head.as_slice()).is_none();
+            let carrier = (starts && (inbox.ack_due || free())).then(|| frame.head.behind(&ack));
+            let head =
+                if starts { carrier.as_ref().unwrap_or(&frame.head).as_slice() } else { &[] };
             let start = outbox.partial.unwrap_or(0);
             let rest = &frame.body.as_slice()[start..];
             let rail = &mut self.rails[path.rail];
@@ -236,6 +244,9 @@ impl Engine {
                     (len, None)
                 }
             };
+            if carrier.is_some() {
+                inbox.acknowledged();
+            }
             outbox.partial = (len < rest.len()).then_some(start + len);
             let whole = outbox.partial.is_none();
             if let Some((op, bytes)) = pending {

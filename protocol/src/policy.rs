@@ -25,7 +25,7 @@ pub struct Offered {
 ///     reach: Reach::Network,
 ///     capabilities: Capabilities::empty(),
 ///     limits: Limits::packets(1400),
-///     costs: Costs { latency_ns: 9000, poll_ns: 300, eager_bytes: 16384 },
+///     costs: Costs { latency_ns: 9000, poll_ns: 300, packet_bytes: 65536, eager_bytes: 16384 },
 ///     detail: String::new(),
 /// };
 /// assert_eq!(Policies::derive(&datagrams).reliability, Reliability::Resilient);
@@ -113,7 +113,7 @@ impl Policies {
             inline_limit: info.limits.inline.max(256).min(info.limits.packet),
             eager_limit,
             mapped_limit: if has(Capabilities::MAP) {
-                eager_limit.min(16 << 10)
+                eager_limit.min(info.costs.packet_bytes)
             } else {
                 eager_limit
             },

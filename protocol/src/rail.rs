@@ -40,8 +40,6 @@ pub(crate) struct Rail {
     pub cursor: usize,
     /// Its timers are too fine for the service interval, so it is told the time at every poll.
     pub timed: bool,
-    /// Polls in a row that found nothing.
-    pub idle: u32,
     /// It has been polled since the last [`Engine::progress_if_neglected`].
     pub polled: bool,
 }
@@ -61,7 +59,6 @@ impl Rail {
             events: Events::default(),
             cursor: 0,
             timed,
-            idle: 0,
             polled: false,
         }
     }
@@ -108,18 +105,23 @@ impl Rail {
         }
     }
 
-    /// Polls for about `patience_ns`, or until there are events, and says whether there are.
+    /// Polls for about `patience_ns`, or until there are events, and says whether there are. That
+    /// takes one from its `lead`, and is refused if there is none or the rail needs the time.
     #[inline(always)]
-    pub fn await_events(&mut self, patience_ns: u32) -> bool {
+    pub fn await_events(&mut self, patience_ns: u32, lead: &mut u32) -> Option<bool> {
+        if self.has_events() {
+            return Some(true);
+        }
+        *lead = lead.checked_sub(1).filter(|_| !self.timed)?;
         let mut left = patience_ns;
-        while !self.has_events() {
-            if left == 0 {
-                return false;
-            }
+        while left > 0 {
             self.poll();
+            if self.has_events() {
+                return Some(true);
+            }
             left = left.saturating_sub(self.info.costs.poll_ns.max(1));
         }
-        true
+        Some(false)
     }
 
     /// Sends a frame that has no number. False if there is no room.

@@ -18,7 +18,7 @@ const LINGER: Duration = Duration::from_millis(100);
 const CHUNK: usize = 64 << 10;
 
 /// The sizes of a frame.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Shape {
     head: u32,
     /// The length of the body if it was copied, else `KEPT`.
@@ -35,8 +35,9 @@ impl Shape {
 
 #[derive(Default)]
 pub(crate) struct Log {
-    /// Runs of frames of one shape, oldest first.
+    /// Runs of frames of one shape, oldest first, and then the latest, which may be empty.
     runs: VecDeque<(Shape, usize)>,
+    latest: (Shape, usize),
     /// Their heads and copied bodies, end to end, in full chunks and then the open one.
     full: VecDeque<Vec<u8>>,
     open: Vec<u8>,
@@ -87,16 +88,22 @@ impl Log {
 
     #[inline(always)]
     fn append(&mut self, shape: Shape, len: usize) -> &mut [u8] {
-        match self.runs.back_mut() {
-            Some((last, count)) if *last == shape => *count += 1,
-            _ => self.runs.push_back((shape, 1)),
+        if self.latest.0 != shape {
+            self.end_run();
+            self.latest.0 = shape;
         }
+        self.latest.1 += 1;
         if self.open.len() < self.used + len {
             self.open_chunk(len);
         }
         let start = self.used;
         (self.used, self.size) = (start + len, self.size + len);
         &mut self.open[start..][..len]
+    }
+
+    #[inline(never)]
+    fn end_run(&mut self) {
+        self.runs.extend(Some(std::mem::take(&mut self.latest)).filter(|(_, count)| *count > 0));
     }
 
     #[inline(never)]
@@ -111,6 +118,7 @@ impl Log {
 
     /// Drops the oldest `frames`, and passes on the bodies that were kept.
     pub fn release(&mut self, mut frames: usize, mut released: impl FnMut(Body)) {
+        self.end_run();
         while let Some((shape, count)) = self.runs.front_mut().filter(|_| frames > 0) {
             let some = frames.min(*count);
             self.released += some * shape.copied();
@@ -139,7 +147,7 @@ impl Log {
     /// Gives back the memory of a burst that is over, and returns when to look again.
     pub fn trim(&mut self, now: Instant) -> Option<Instant> {
         let held = || self.spares.iter().chain([&self.open]).map(Vec::capacity).sum::<usize>();
-        if !self.runs.is_empty() || held() <= 4096 {
+        if self.size > 0 || held() <= 4096 {
             return None;
         }
         if *self.trim_at.get_or_insert(now + LINGER) <= now {
@@ -150,6 +158,7 @@ impl Log {
 
     /// Empties the log into frames to send again, oldest first.
     pub fn rewind(&mut self) -> Vec<Queued> {
+        self.end_run();
         let Self { runs, full, open, released, mut kept, .. } = std::mem::take(self);
         let copies = full.into_iter().chain([open]).collect::<Vec<_>>().concat();
         let mut rest = &copies[released..];

@@ -14,16 +14,13 @@ use crate::{
 
 /// Packets up to this size are filled in place.
 const IN_PLACE: usize = 256;
-/// Copying so many bytes takes about as long as the two system calls of an acknowledgement.
-const WORTH_AN_ACK: usize = 128 << 10;
 
 impl Engine {
     /// Sends a message that fits one packet, if nothing is in its way. False if it did nothing.
     #[inline(always)]
     pub fn send_at_once(&mut self, id: PeerId, tag: Tag, bytes: &[u8]) -> bool {
-        let Some(peer) = self.peers.get_mut(id.index()).filter(|peer| peer.id == id) else {
-            return false;
-        };
+        let peer = self.peers.get_mut(id.index()).map(|peer| &mut **peer);
+        let Some(peer) = peer.filter(|peer| peer.id == id) else { return false };
         let (head_len, cost) = (eager::head_len(tag), bytes.len() + OVERHEAD);
         let len = head_len + bytes.len();
         if len > peer.quick
@@ -46,6 +43,7 @@ impl Engine {
                 return false;
             }
         }
+        self.turns.note_send(path.rail);
         peer.purse.credit -= cost;
         peer.outbox.sent += 1;
         if let Some(log) = &mut peer.outbox.log {
@@ -196,7 +194,7 @@ impl Engine {
         // Whoever has other operations under way does not wait for this one. Keeping a long message
         // until it is acknowledged then costs less than copying it for replay.
         let peer = &self.peers[p];
-        let unhurried = len >= WORTH_AN_ACK
+        let unhurried = len >= self.rails[index].info.costs.packet_bytes
             && peer.outbox.log.is_some()
             && capabilities.contains(Capabilities::PIECES)
             && (peer.outbox.is_pipelined() || self.ops.has_queued());

@@ -101,7 +101,7 @@ variants! {
         /// Nothing. It is sent for its acknowledgement.
         40 Ping {},
         // The rest have no numbers, and are never replayed.
-        /// So many frames have arrived whole.
+        /// So many frames have arrived whole. Another frame may start in the same packet.
         41 Ack { frames: u64 },
         /// The leader's first packet on a new connection.
         42 Knock {},
@@ -142,7 +142,8 @@ pub(crate) struct Head {
 }
 
 impl Head {
-    const MAX: usize = 87;
+    /// The longest head, behind an acknowledgement.
+    pub const MAX: usize = 103;
 
     pub fn new(frame: &Frame, body: usize, urgent: bool) -> Self {
         let mut bytes = [0; Self::MAX];
@@ -157,6 +158,14 @@ impl Head {
         let mut bytes = [0; Self::MAX];
         bytes[..head.len()].copy_from_slice(head);
         Self { bytes, len: head.len() as u8 }
+    }
+
+    /// The head of `ack`, and then this one.
+    pub fn behind(&self, ack: &Frame) -> Self {
+        let mut both = Self::new(ack, 0, false);
+        both.bytes[both.len.into()..][..self.len.into()].copy_from_slice(self.as_slice());
+        both.len += self.len;
+        both
     }
 
     pub fn as_slice(&self) -> &[u8] {
@@ -272,6 +281,9 @@ mod tests {
                 let head = Head::new(&frame, 0, false);
                 let again = Frame::get(&mut &head.as_slice()[5..]).unwrap();
                 assert_eq!(format!("{frame:?}"), format!("{again:?}"));
+                assert!(
+                    head.behind(&Frame::Ack { frames: 1 }).as_slice().ends_with(head.as_slice())
+                );
                 decoded += 1;
             }
         }

@@ -99,7 +99,7 @@ impl Rig {
             reach: Reach::Process,
             capabilities: Capabilities::REGISTRATION | Capabilities::GATHER,
             limits: Limits { registered: 32 * MIB, ..Limits::packets(4096) },
-            costs: Costs { latency_ns: 1, poll_ns: 1, eager_bytes: 8192 },
+            costs: Costs { latency_ns: 1, poll_ns: 1, packet_bytes: 8192, eager_bytes: 8192 },
             detail: String::new(),
         };
         let policies =

@@ -137,7 +137,12 @@ fn pose(rng: &mut Rng, rank: usize, largest: usize) -> Loopback {
         lanes: rng.usize(1..4),
         registered: 1 << 40,
     };
-    let costs = Costs { latency_ns: 0, poll_ns: pick(rng, &[2, 200]), eager_bytes: 8000 };
+    let costs = Costs {
+        latency_ns: 0,
+        poll_ns: pick(rng, &[2, 200]),
+        packet_bytes: 4000,
+        eager_bytes: 8000,
+    };
     Loopback::posing(["best", "other"][rank], capabilities, limits)
         .queueing(pick(rng, &[1, 3, 16, 128]))
         .costing(costs)

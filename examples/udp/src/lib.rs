@@ -15,7 +15,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use slab::Slab;
 use weft_core::{
     Blob, Capabilities, CompletionQueue, ConnId, Costs, Domain, Endpoint, Error, ErrorKind, Events,
-    Info, Limits, Packet, Provider, Reach, Result, Route, Settings,
+    Info, Limits, Packet, Provider, Reach, Result, Route, Settings, copied_in,
 };
 
 /// Starts each datagram and names its connection. It is random, so that neither a stranger's datagram
@@ -46,7 +46,12 @@ impl Provider for Udp {
             reach: Reach::Network,
             capabilities: Capabilities::empty(),
             limits: Limits::packets(DATAGRAM - LABEL),
-            costs: Costs { latency_ns: 30_000, poll_ns: 200, eager_bytes: 16 << 10 },
+            costs: Costs {
+                latency_ns: 30_000,
+                poll_ns: 200,
+                packet_bytes: copied_in(1000),
+                eager_bytes: 16 << 10,
+            },
             detail: String::new(),
         })))
     }

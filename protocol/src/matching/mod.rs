@@ -3,6 +3,7 @@
 //! Both queues first try their oldest entry, so traffic that arrives in the order of its receives
 //! is never hashed. Only what is overtaken enters an [`index`].
 
+mod fifo;
 mod index;
 mod posted;
 mod unmatched;

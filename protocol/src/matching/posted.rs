@@ -1,16 +1,18 @@
 //! Receives that wait for their messages.
 
-use std::collections::VecDeque;
-
 use slab::Slab;
+use weft_core::private_cache;
 
-use super::index::{Entries, Index, Label, Shape};
+use super::{
+    fifo::Fifo,
+    index::{Entries, Index, Label, Shape},
+};
 use crate::{OpId, PeerId, Selector, Space, Tag};
 
 /// Empty indexes beyond this many are freed.
 const SPARE_INDEXES: usize = 8;
-/// So many receives take about 2 MiB, which is as much as a core has to itself.
-const CACHED: usize = 8192;
+/// About what an indexed receive takes, with its operation.
+const FOOTPRINT: usize = 256;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Match {
@@ -39,7 +41,7 @@ impl Entries for Slab<Receive> {
 #[derive(Default)]
 pub(crate) struct Posted {
     /// Receives that no message has overtaken, oldest first. All are newer than the indexed ones.
-    fresh: VecDeque<Receive>,
+    fresh: Fifo<Receive>,
     /// The others.
     indexed: Slab<Receive>,
     indexes: Vec<Index>,
@@ -50,13 +52,13 @@ pub(crate) struct Posted {
 impl Posted {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.fresh.is_empty() && self.indexed.is_empty()
+        self.fresh.front().is_none() && self.indexed.is_empty()
     }
 
     /// Whether so many receives are indexed that those which messages find are unlikely to be cached.
     #[inline(always)]
     pub fn is_cold(&self) -> bool {
-        self.indexed.len() > CACHED
+        !self.indexed.is_empty() && self.indexed.len() * FOOTPRINT > private_cache()
     }
 
     #[inline(always)]
@@ -68,12 +70,12 @@ impl Posted {
     /// False only if no receive is for `space`.
     #[inline]
     pub fn may_await(&self, space: Space) -> bool {
-        !self.fresh.is_empty() || self.has_indexed(space)
+        self.fresh.front().is_some() || self.has_indexed(space)
     }
 
     #[inline(always)]
     pub fn push(&mut self, selector: Selector, op: OpId) {
-        self.fresh.push_back((selector, op));
+        self.fresh.push((selector, op));
     }
 
     /// The oldest receive in a message's space, if it accepts the message and was never overtaken.
@@ -86,7 +88,7 @@ impl Posted {
     /// Removes the receive that [`next_for`](Self::next_for) gave.
     #[inline(always)]
     pub fn pop(&mut self) {
-        self.fresh.pop_front();
+        self.fresh.pop();
     }
 
     /// Finds the oldest receive for a message, and takes it if its serial is below `horizon`.
@@ -101,7 +103,7 @@ impl Posted {
             if !selector.matches(peer, tag) {
                 self.index_oldest();
             } else if op.serial < horizon {
-                self.fresh.pop_front();
+                self.fresh.pop();
                 return Match::Taken(op);
             } else {
                 return Match::TooNew;
@@ -135,7 +137,8 @@ impl Posted {
 
     #[inline(never)]
     fn index_oldest(&mut self) {
-        let Some((selector, op)) = self.fresh.pop_front() else { return };
+        let Some(&(selector, op)) = self.fresh.front() else { return };
+        self.fresh.pop();
         let shape = Shape::of(&selector);
         let at = self.index_of(shape).unwrap_or_else(|| {
             self.indexes.push(Index::new(shape));
@@ -178,6 +181,6 @@ impl Posted {
     /// Every receive's selector and serial, in no particular order.
     pub fn iter(&self) -> impl Iterator<Item = (Selector, u64)> {
         let indexed = self.indexed.iter().map(|(_, receive)| receive);
-        indexed.chain(&self.fresh).map(|(selector, op)| (*selector, op.serial))
+        indexed.chain(&*self.fresh).map(|(selector, op)| (*selector, op.serial))
     }
 }

@@ -86,7 +86,7 @@ impl Engine {
     /// Writes a peer's memory if one copy can do it. False if it did nothing.
     #[inline(always)]
     pub fn write_at_once(&mut self, id: PeerId, key: RemoteKey, offset: u64, from: &[u8]) -> bool {
-        if from.len() >= super::share::WORTH_SHARING {
+        if from.len() >= self.shared_from {
             return false;
         }
         let Some(into) = self.mapped(id, key, offset, from.len(), Rights::WRITE) else {

@@ -15,7 +15,7 @@ mod window;
 pub use atomic::{Atomic, AtomicOp};
 pub(crate) use request::{Request, Traffic};
 use serde::{Deserialize, Serialize};
-pub(crate) use share::Invitation;
+pub(crate) use share::{Invitation, shared_from};
 use weft_core::{Error, ErrorKind};
 pub(crate) use window::Windows;
 

@@ -14,7 +14,7 @@ use weft_core::{Capabilities, Error, ErrorKind, Memory, Posted};
 use super::{
     Atomic, Block, Direction, Refusal, RemoteKey, Rights,
     loan::{Direct, Loan},
-    share::{Sharing, WORTH_SHARING, run},
+    share::{Sharing, run},
 };
 use crate::{
     Engine, Envelope, OpId, PeerId, Tag, Ticket,
@@ -29,8 +29,8 @@ use crate::{
 
 /// The most pieces that one initiator has in flight to one target.
 pub(super) const IN_FLIGHT: usize = 1024;
-/// From this size on, a first request waits a round trip for direct access.
-const WORTH_A_LOAN: usize = 64 << 10;
+/// A first request waits a round trip for direct access if its copy costs so many packets.
+const WORTH_A_LOAN: usize = 4;
 
 #[derive(Clone, Copy)]
 enum Action {
@@ -157,7 +157,7 @@ impl Engine {
         let done = unsafe {
             match direction {
                 Direction::Read => match memory.as_mut_slice().map(NonNull::from) {
-                    Some(mut into) if len < WORTH_SHARING => {
+                    Some(mut into) if len < self.shared_from => {
                         self.read_at_once(id, key, offset, into.as_mut())
                     }
                     _ => false,
@@ -352,8 +352,9 @@ impl Engine {
             self.peers[p].remote.loans.insert(key, Loan::Asked);
             self.tell(p, Frame::Borrow { key });
         }
+        let packet = self.rails[self.peers[p].rail].info.costs.packet_bytes;
         match (loan, action) {
-            (None | Some(Loan::Asked), _) if len >= WORTH_A_LOAN => None,
+            (None | Some(Loan::Asked), _) if len / WORTH_A_LOAN >= packet => None,
             // The target words the refusal of anything else.
             (Some(Loan::Direct(direct)), _) if !direct.allows(extent, right) => framed,
             (Some(Loan::Direct(direct)), _) if direct.mapped.is_some() => {

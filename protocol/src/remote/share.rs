@@ -9,18 +9,19 @@ use std::{
     sync::atomic::{AtomicU64, Ordering::*},
 };
 
-use weft_core::{Access, RemoteSpan};
+use weft_core::{Access, Capabilities, RemoteSpan};
 
 use super::{Direction, Rights, loan::copy};
 use crate::{
     Engine, Envelope, OpId, Ticket,
     codec::record,
     op::State,
+    rail::Rail,
     wire::{Exported, Frame},
 };
 
-/// A smaller request is over before a second core could join in.
-pub(super) const WORTH_SHARING: usize = 256 << 10;
+/// A copy that costs less than so many packets is over before a second core could join in.
+const WORTH_SHARING: usize = 16;
 const TASKS: usize = 128;
 /// The most bytes in one round, which each side works through without a pause.
 const ROUND: usize = 8 << 20;
@@ -94,6 +95,13 @@ pub(super) struct Sharing {
     unhelped: u32,
 }
 
+/// The size from which a copy between mapped memories is offered to the target.
+pub(crate) fn shared_from(rails: &[Rail]) -> usize {
+    let mapping = rails.iter().filter(|rail| rail.has(Capabilities::MAP));
+    let sizes = mapping.map(|rail| rail.info.costs.packet_bytes.saturating_mul(WORTH_SHARING));
+    sizes.min().unwrap_or(usize::MAX)
+}
+
 impl Engine {
     /// Copies the next round of request `id` together with its target, whose window is mapped at
     /// `window`. Returns the bytes copied and whether an `Outcome` will follow, or `None` if it did nothing.
@@ -106,7 +114,7 @@ impl Engine {
     ) -> Option<(usize, bool)> {
         let (op, peer) = (&self.ops[id], &mut *self.peers[p]);
         let (reads, total, len) = (direction == Direction::Read, op.envelope.len, op.memory.len());
-        if total < WORTH_SHARING || reads && op.borrowed || !peer.outbox.is_clear() {
+        if total < self.shared_from || reads && op.borrowed || !peer.outbox.is_clear() {
             return None;
         }
         let sharing = &mut peer.remote.sharing;

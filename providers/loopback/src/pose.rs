@@ -37,7 +37,8 @@ impl Loopback {
     /// - Without `FENCE`, writes still land after their target has closed the connection.
     /// - Without `RELIABLE`, a closed peer is only silent. Nothing is lost on purpose.
     pub fn posing(name: impl Into<String>, capabilities: Capabilities, limits: Limits) -> Self {
-        let costs = Costs { latency_ns: 50, poll_ns: 2, eager_bytes: 8 << 10 };
+        let costs =
+            Costs { latency_ns: 50, poll_ns: 2, packet_bytes: 16 << 10, eager_bytes: 8 << 10 };
         let info =
             Info { reach: Reach::Process, capabilities, limits, costs, detail: String::new() };
         Self { name: name.into(), info, depth: 128 }

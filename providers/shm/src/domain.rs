@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use weft_core::{
     Buffer, Capabilities, Costs, Domain, Endpoint, Info, Limits, Provider, Reach, Result, Setting,
-    SettingKind, Settings,
+    SettingKind, Settings, copied_in,
 };
 
 use crate::{
     cpu::Barrier,
     endpoint::ShmEndpoint,
     heap::Heap,
-    layout::{INLINE, PACKET},
+    layout::{BULK, INLINE, PACKET},
     process::Identity,
     segment::Segment,
 };
+
+/// A cache line crosses between two cores in 50 to 250 ns.
+const LATENCY_NS: u32 = 150;
 
 const CROSS_MEMORY: Setting = Setting {
     key: "shm.cross_memory",
@@ -49,7 +52,13 @@ impl Provider for Shm {
                 | Capabilities::MAP
                 | Capabilities::CPU_COPY,
             limits: Limits { inline: INLINE, transfer: 1 << 30, ..Limits::packets(PACKET) },
-            costs: Costs { latency_ns: 150, poll_ns: 3, eager_bytes: 256 << 10 },
+            costs: Costs {
+                latency_ns: LATENCY_NS,
+                poll_ns: 3,
+                packet_bytes: copied_in(LATENCY_NS),
+                // Several such messages fit the ring, so that they need not wait for their receiver.
+                eager_bytes: BULK as usize / 4,
+            },
             detail: match barrier {
                 Barrier::Kernel => String::new(),
                 Barrier::Fences => "membarrier is denied, so each packet costs a fence".into(),

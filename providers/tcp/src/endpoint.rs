@@ -6,14 +6,15 @@ use rustix::event::epoll::EventFlags;
 use slab::Slab;
 use weft_core::{
     Blob, CompletionQueue, ConnId, Endpoint, Error, ErrorKind, Events, Notice, Posted, Result,
-    Route, Span, Token,
+    Route, Span, Token, copied_in,
 };
 
 use crate::{
-    GATHER, PACKET,
+    GATHER, GATHER_NS, PACKET,
     health::{self, Health},
     inbox::Arena,
     meeting::{self, Meetings},
+    outbox::UNCOPIED,
     socket::{Poller, Role},
     stream::{Shared, Stream},
 };
@@ -23,10 +24,6 @@ use crate::{
 /// costs each arriving segment a wake-up that nobody waits for.
 const ASK_EVERY: u64 = 256;
 const EVENTS: usize = 64;
-/// From this size a body is worth a write of its own, straight from the caller's memory.
-const UNCOPIED: usize = 16 << 10;
-/// From this size a packet that leaves at once is better gathered than copied.
-const LENT: usize = 2 << 10;
 
 pub(crate) struct TcpEndpoint {
     poller: Arc<Poller>,
@@ -46,6 +43,8 @@ pub(crate) struct TcpEndpoint {
     next_tick: Option<Instant>,
     next_check: Option<Instant>,
     reads: u64,
+    /// From this size a packet that leaves at once is better gathered than copied.
+    lent: usize,
 }
 
 fn find(streams: &mut Slab<Option<Stream>>, conn: ConnId) -> Option<&mut Stream> {
@@ -68,6 +67,7 @@ impl TcpEndpoint {
             next_tick: None,
             next_check: None,
             reads: 0,
+            lent: copied_in(GATHER_NS),
         })
     }
 
@@ -295,7 +295,7 @@ unsafe impl Endpoint for TcpEndpoint {
         if !stream.admits() {
             return false;
         }
-        let (lent, spares) = (body.len() >= LENT, &mut self.shared.spares);
+        let (lent, spares) = (body.len() >= self.lent, &mut self.shared.spares);
         stream.outbox.begin(head, head.len() + body.len(), spares);
         if lent {
             // SAFETY: `reclaim` follows within this call.

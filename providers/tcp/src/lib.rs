@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use weft_core::{
     Capabilities, Costs, Domain, Endpoint, Info, Limits, Provider, Reach, Result, Setting,
-    SettingKind, Settings,
+    SettingKind, Settings, copied_in,
 };
 
 /// The little-endian length in front of each packet.
@@ -27,6 +27,11 @@ const PREFIX: usize = size_of::<u32>();
 /// The largest packet that arrives whole, and the largest of all.
 const PACKET: usize = (32 << 10) + 128;
 const GATHER: usize = (1 << 20) + 128;
+
+/// Nominal times: one way across a switch, a short write, and what gathering adds to a write.
+const LATENCY_NS: u32 = 20_000;
+const WRITE_NS: u32 = 1000;
+const GATHER_NS: u32 = 16;
 
 const PORT: Setting = Setting {
     key: "tcp.port",
@@ -60,7 +65,13 @@ impl Provider for Tcp {
             reach: Reach::Network,
             capabilities: C::RELIABLE | C::GATHER | C::PIECES | C::BATCHES,
             limits: Limits { gather: GATHER, ..Limits::packets(PACKET) },
-            costs: Costs { latency_ns: 20_000, poll_ns: 200, eager_bytes: 1 << 20 },
+            costs: Costs {
+                latency_ns: LATENCY_NS,
+                poll_ns: 200,
+                packet_bytes: copied_in(WRITE_NS),
+                // A rendezvous takes a round trip, and saves the copy for replay.
+                eager_bytes: copied_in(2 * LATENCY_NS),
+            },
             detail: String::new(),
         };
         Ok(Arc::new(TcpDomain { info, port: settings.number(PORT.key).unwrap_or(0) as u16 }))

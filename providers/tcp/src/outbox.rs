@@ -13,6 +13,8 @@ use crate::{PREFIX, socket::Socket};
 /// Packets are refused once this many copied bytes, or this many bodies, are waiting.
 const MOST_BYTES: usize = 128 << 10;
 const MOST_BODIES: usize = 8;
+/// Bodies shorter than this make longer writes if they are copied.
+pub(crate) const UNCOPIED: usize = MOST_BYTES / MOST_BODIES;
 /// The kernel gains little from longer writes than this.
 const LONG_WRITE: usize = 256 << 10;
 /// How many emptied buffers an endpoint keeps.
@@ -53,16 +55,26 @@ impl Outbox {
         self.start == self.end && self.bodies.is_empty()
     }
 
+    #[inline(always)]
     pub fn is_full(&self) -> bool {
+        self.end - self.start >= MOST_BYTES || !self.bodies.is_empty() && self.is_full_of_bodies()
+    }
+
+    #[inline(never)]
+    fn is_full_of_bodies(&self) -> bool {
         let lent = self.bodies.back().filter(|body| body.token.is_none());
         self.end - self.start + lent.map_or(0, |body| body.rest.len()) >= MOST_BYTES
             || self.bodies.len() >= MOST_BODIES
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_worth_a_write(&self) -> bool {
-        self.is_full()
-            || self.bodies.iter().map(|body| body.rest.len()).sum::<usize>() >= LONG_WRITE
+        self.is_full() || !self.bodies.is_empty() && self.has_long_bodies()
+    }
+
+    #[inline(never)]
+    fn has_long_bodies(&self) -> bool {
+        self.bodies.iter().map(|body| body.rest.len()).sum::<usize>() >= LONG_WRITE
     }
 
     pub fn capacity(&self) -> usize {
@@ -90,7 +102,7 @@ impl Outbox {
         self.end += bytes.len();
     }
 
-    #[inline]
+    #[inline(always)]
     fn space(&mut self, len: usize, spares: &mut Spares) -> &mut [u8] {
         if self.bytes.len() < self.end + len {
             self.grow(len, spares);
@@ -98,6 +110,7 @@ impl Outbox {
         &mut self.bytes[self.end..][..len]
     }
 
+    #[cold]
     fn grow(&mut self, more: usize, spares: &mut Spares) {
         if self.bytes.is_empty() {
             self.bytes = spares.0.pop().unwrap_or_default();

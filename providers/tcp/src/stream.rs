@@ -71,7 +71,7 @@ impl Stream {
     }
 
     /// Sends the first packet of a round at once, and holds the others for one write.
-    #[inline]
+    #[inline(always)]
     pub fn dispatch(&mut self, shared: &mut Shared) {
         if self.blocked {
             return;
@@ -84,6 +84,7 @@ impl Stream {
         }
     }
 
+    #[inline(never)]
     pub fn write(&mut self, shared: &mut Shared) {
         if self.outbox.is_empty() {
             return;

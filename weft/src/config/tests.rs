@@ -37,7 +37,12 @@ impl Provider for Pigeon {
             reach: Reach::Host,
             capabilities: Capabilities::RELIABLE,
             limits: Limits::packets(1024),
-            costs: Costs { latency_ns: u32::MAX, poll_ns: 1, eager_bytes: 4096 },
+            costs: Costs {
+                latency_ns: u32::MAX,
+                poll_ns: 1,
+                packet_bytes: 4096,
+                eager_bytes: 4096,
+            },
             detail: format!("{birds} birds"),
         })))
     }

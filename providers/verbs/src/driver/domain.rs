@@ -214,7 +214,12 @@ pub(crate) fn open(mode: Mode, options: Options) -> Result<Arc<dyn Domain>> {
         reach: Reach::Network,
         capabilities,
         limits,
-        costs: Costs { latency_ns, poll_ns: 30, eager_bytes: 16 << 10 },
+        costs: Costs {
+            latency_ns,
+            poll_ns: 30,
+            packet_bytes: weft_core::copied_in(100),
+            eager_bytes: 16 << 10,
+        },
         detail: format!("{}, {}, MTU {}", device.port, place.gids[0], place.mtu),
     };
     let device = Mutex::new(Some(device));
