@@ -26,6 +26,11 @@ impl Flushes {
         self.waiting == 0 && self.queue.iter().all(|flush| flush.waiting == 0)
     }
 
+    /// Whether no more than one operation is under way.
+    pub fn is_quiet(&self) -> bool {
+        self.waiting <= 1 && self.queue.is_empty()
+    }
+
     /// The count that an operation of `rank` is in.
     fn count_of(&mut self, rank: u64) -> &mut usize {
         let at = self.queue.partition_point(|flush| flush.op.serial < rank);

@@ -112,6 +112,9 @@ impl Engine {
                     return self.on_whole_message(p, tag, packet);
                 }
                 Frame::Eager { tag } => self.on_message_start(p, tag, len)?,
+                Frame::Announce { tag, len: whole, send, source } => {
+                    self.on_announce(p, (tag, whole), (send, source), len)?
+                }
                 Frame::Data { op, offset, total } => self.on_data(p, op, offset, len, total)?,
                 Frame::Put { piece, last } => self.on_put(p, piece, len, last)?,
                 _ if len > MAX_NOTE => return Err(Violation("sent an oversized control frame")),
@@ -233,9 +236,6 @@ impl Engine {
             return Err(Violation("keeps asking, and does not read the answers"));
         }
         match frame {
-            Frame::Announce { tag, len, send, source } => {
-                return self.on_announce(p, tag, len, send, source);
-            }
             Frame::Clear { send, receive, start, end, target, last } => {
                 return self.on_clear(p, send, receive, start..end, target, last);
             }

@@ -156,7 +156,7 @@ impl Engine {
             self.ops[send].pins += 1;
             outbox.confirming.push_back((outbox.numbered() + 1, send));
         }
-        let last = send.is_some() || !matches!(frame, Frame::Data { .. });
+        let last = send.is_some() || !matches!(frame, Frame::Data { .. } | Frame::Announce { .. });
         let held = matches!(body, Body::Held(..)) && outbox.log.is_some();
         let awaited = confirmed.is_some() || held && last;
         let head =

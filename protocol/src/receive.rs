@@ -6,7 +6,7 @@ use crate::{
     Completion, Engine, Envelope, OpId, PeerId, Selector, Tag, Ticket,
     abandon::trimmed,
     credit::OVERHEAD,
-    engine::Checked,
+    engine::{Checked, Violation},
     inbox::Target,
     matching::Match,
     op::{Receiving, State},
@@ -153,7 +153,7 @@ impl Engine {
         p: usize,
         tag: Tag,
         len: usize,
-    ) -> Result<Target, crate::engine::Violation> {
+    ) -> Result<Target, Violation> {
         self.spend(p, len + OVERHEAD)?;
         let peer = self.peers[p].id;
         let op = match self.match_message(peer, tag, len, u64::MAX) {
@@ -183,25 +183,33 @@ impl Engine {
         Target::Op(id, 0)
     }
 
+    /// A message has been announced. Returns where its first `early` bytes go.
     pub(crate) fn on_announce(
         &mut self,
         p: usize,
-        tag: Tag,
-        len: usize,
-        send: OpId,
-        source: Option<Exported>,
-    ) -> Checked {
+        (tag, len): (Tag, usize),
+        (send, source): (OpId, Option<Exported>),
+        early: usize,
+    ) -> Result<Target, Violation> {
+        if early > if source.is_some() { 0 } else { len } {
+            return Err(Violation("sent too much with an announcement"));
+        }
         self.spend(p, OVERHEAD)?;
-        let peer = self.peers[p].id;
+        let (peer, mut target) = (self.peers[p].id, Target::Nowhere);
         if !self.peers[p].seeker.has_taken(send) {
             self.forget_found(peer, send);
-            match self.match_message(peer, tag, len, u64::MAX) {
-                Match::Taken(op) => self.begin_rendezvous(p, op, send, source),
-                _ => drop(self.store(p, tag, len, Payload::Announced { send, source })),
+            if let Match::Taken(op) = self.match_message(peer, tag, len, u64::MAX) {
+                if early > 0 {
+                    self.ops[op].pins += 1;
+                    target = Target::Op(op, 0);
+                }
+                self.begin_rendezvous(p, op, send, source, early);
+            } else {
+                self.store(p, tag, len, Payload::Announced { send, source });
             }
         }
         self.refill(p);
-        Ok(())
+        Ok(target)
     }
 
     /// Copies as much of `bytes` as fits to the start of a receive's memory.

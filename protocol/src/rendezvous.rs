@@ -20,13 +20,15 @@ use crate::{
 const PAGE: usize = 4096;
 
 impl Engine {
-    /// Starts to move the announced message `send` into the receive `id`.
+    /// Starts to move the announced message `send` into the receive `id`. Its first `early` bytes
+    /// are on their way already, which they never are from a `source`.
     pub(crate) fn begin_rendezvous(
         &mut self,
         p: usize,
         id: OpId,
         send: OpId,
         source: Option<Exported>,
+        early: usize,
     ) {
         let op = &self.ops[id];
         let (want, borrowed) = (op.envelope.len.min(op.memory.len()), op.borrowed);
@@ -46,14 +48,14 @@ impl Engine {
             Rendezvous::Read | Rendezvous::Pipeline => false,
         };
         let safe = !borrowed || rail.has(Capabilities::FENCE) && !self.peers[p].unfenced;
-        let target = (writes && safe && want > 0 && rail.has(Capabilities::WRITE))
+        let target = (writes && safe && want > early && rail.has(Capabilities::WRITE))
             .then(|| self.export(p, id, Access::LOCAL_WRITE | Access::REMOTE_WRITE))
             .flatten()
             .filter(|target| target.span.mapped || !(auto && copies));
         let split = match (source, target) {
             (Some(_), Some(_)) => (want / 2).next_multiple_of(PAGE).min(want),
             (Some(_), None) => want,
-            (None, _) => 0,
+            (None, _) => early.min(want),
         };
 
         let op = &mut self.ops[id];

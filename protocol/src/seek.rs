@@ -208,7 +208,7 @@ impl Engine {
             match self.match_message(peer, tag, len, horizon) {
                 Match::Taken(op) => {
                     self.take_offered(p, send);
-                    self.begin_rendezvous(p, op, send, None);
+                    self.begin_rendezvous(p, op, send, None, 0);
                 }
                 found => self.offer_to_probes(
                     Envelope::new(peer, tag, len),

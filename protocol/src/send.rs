@@ -9,7 +9,8 @@ use crate::{
     credit::OVERHEAD,
     op::State,
     outbox::Body,
-    wire::{Frame, eager},
+    transfer::front,
+    wire::{Frame, MAX_BODY, eager},
 };
 
 /// Packets up to this size are filled in place.
@@ -202,7 +203,13 @@ impl Engine {
         if !eager {
             op.state = State::Announced;
             self.counters.rendezvous_sends += 1;
-            self.tell(p, Frame::Announce { tag, len, send: id, source });
+            // A lone stream would leave its path idle until the answer, so a first part goes ahead.
+            let lone = source.is_none() && !offered && self.peers[p].flushes.is_quiet();
+            let most = self.rails[index].info.costs.packet_bytes.min(MAX_BODY).min(len / 4);
+            let early = front(op.memory.range_at(0), if lone { most } else { 0 });
+            let body = if early.is_empty() { Body::default() } else { Body::Held(id, early) };
+            self.counters.control_frames += 1;
+            self.enqueue(p, &Frame::Announce { tag, len, send: id, source }, body);
             return Ok(());
         }
         op.state = State::Waiting;

@@ -167,7 +167,7 @@ impl Engine {
             }
             (Payload::Arriving { op, eager }, _) => self.take_over(id, op, p.filter(|_| eager)),
             (Payload::Announced { send, source }, Some(p)) => {
-                self.begin_rendezvous(p, id, send, source)
+                self.begin_rendezvous(p, id, send, source, 0)
             }
             (Payload::Announced { .. }, None) => {
                 let lost = self.check_peer(peer).expect_err("it has no index");
@@ -209,7 +209,7 @@ impl Engine {
         self.peers[p].announced.remove(&send);
         self.charge(Some(p), envelope.len);
         self.counters.absorbed_messages += 1;
-        self.begin_rendezvous(p, op, send, source);
+        self.begin_rendezvous(p, op, send, source, 0);
         Ok(())
     }
 

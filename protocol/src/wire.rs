@@ -42,7 +42,8 @@ variants! {
     pub(crate) enum Frame {
         /// A whole message, in the body.
         1 Eager { tag: Tag },
-        /// A message whose bytes stay with the sender until it is matched.
+        /// A message whose bytes stay with the sender until it is matched. With no `source`, the body
+        /// may be the first of them, which are dropped unless it matches at once.
         2 Announce { tag: Tag, len: usize, send: OpId, source: Option<Exported> },
         /// Asks for bytes `start..end` of an announced message. Unless it is `last`, `Finish` follows.
         3 Clear { send: OpId, receive: OpId, start: usize, end: usize, target: Option<Exported>, last: bool },
@@ -178,6 +179,7 @@ pub(crate) mod eager {
     use crate::{Space, Tag};
 
     const KIND: u8 = 1;
+    const ANNOUNCE: u8 = 2;
     /// The length of a head without user data.
     pub const SHORT_HEAD: usize = 16;
 
@@ -197,11 +199,11 @@ pub(crate) mod eager {
         }
     }
 
-    /// The space of the eager message that `packet` seems to start.
+    /// The space of the message, eager or announced, that `packet` seems to start.
     #[inline]
     pub fn space(packet: &[u8]) -> Option<Space> {
         let [.., kind, space, _] = *packet.first_chunk::<8>()?;
-        (kind == KIND).then_some(Space(space))
+        matches!(kind, KIND | ANNOUNCE).then_some(Space(space))
     }
 
     /// The tag and the body of `packet`, if it is a whole eager message that is not urgent.
@@ -259,6 +261,10 @@ mod tests {
             let mut head = vec![0; eager::head_len(tag)];
             eager::put(&mut head, tag, 0x0a_0b0c);
             assert_eq!(head, Head::new(&Frame::Eager { tag }, 0x0a_0b0c, false).as_slice());
+            let send = OpId { serial: 1, slot: 2 };
+            let announce =
+                Head::new(&Frame::Announce { tag, len: 3, send, source: None }, 0, false);
+            assert_eq!([&head, announce.as_slice()].map(eager::space), [Some(tag.space); 2]);
             let packet = |len, urgent| {
                 [Head::new(&Frame::Eager { tag }, len, urgent).as_slice(), b"abc"].concat()
             };
