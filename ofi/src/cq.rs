@@ -12,7 +12,7 @@ use crate::{
     call::{self, Close, Out, Result, ensure},
     domain::{Domain, Handle, Sink, State},
     info::ERROR_TEXT,
-    pace::{GAP, linger},
+    pace::{GAP, Linger},
     wait::{Deadline, Waiter, Watch},
 };
 
@@ -133,18 +133,48 @@ extern "C" fn control(cq: &Cq, command: c_int, out: Out<c_int>) -> c_int {
     call::status(|| Waiter::control(cq.own.as_deref(), command, out))
 }
 
+/// Polls by Weft's shortest way, if the queue is empty and its one endpoint awaits one operation at
+/// most. That settles the read, with an entry or with none, unless it finds anything but a message.
+#[inline(always)]
+fn glance(state: &mut State, key: usize) -> Option<Option<Entry>> {
+    let State { ports, sinks, pace, .. } = state;
+    let queue = &sinks.queues[key];
+    let &[port] = &queue.watch.ports[..] else { return None };
+    let port = &mut ports[port];
+    // This way does not tell of work that completes nothing.
+    if !queue.is_empty() || port.rx.queue != Some(key) || port.awaited() > 1 || pace.is_in_doubt() {
+        return None;
+    }
+    let mut linger = None;
+    loop {
+        if let Some(done) = port.weft.poll() {
+            linger.inspect(|_| pace.lingering.settle(true));
+            pace.expecting = false;
+            pace.polled(true);
+            return port.hand_over(sinks, done).map(Some);
+        }
+        linger = linger.or_else(|| pace.lingers().then(Linger::default));
+        if !linger.as_mut().is_some_and(Linger::goes_on) {
+            linger.inspect(|_| pace.lingering.settle(false));
+            pace.polled(false);
+            return Some(None);
+        }
+    }
+}
+
 /// Polls on, where that has been paying, for a read that has fewer entries than its `count`.
 #[inline(never)]
-fn top_up(state: &mut State, key: usize, count: usize, expecting: bool) {
+fn top_up(state: &mut State, key: usize, count: usize) {
     let len = |state: &State| state.sinks.queues[key].entries.len();
     let poll = |state: &mut State| {
         let before = len(state);
         state.advance(Sink::Queue(key));
         len(state) > before
     };
-    if len(state) == 0 && expecting && state.pace.lingering.is_due() {
-        let paid = linger(|| poll(state));
-        state.pace.lingering.settle(paid);
+    if len(state) == 0 && state.pace.lingers() {
+        let mut linger = Linger::default();
+        while !poll(state) && linger.goes_on() {}
+        state.pace.lingering.settle(len(state) > 0);
     }
     let has_room_for_more = |state: &State| {
         let queue = &state.sinks.queues[key];
@@ -176,28 +206,45 @@ unsafe fn take<Format>(
     sources: *mut u64,
 ) -> Result<usize> {
     ensure(count == 0 || !out.is_null(), FI_EINVAL)?;
+    // SAFETY: the caller's promise, for each place below `count`. `Format` is a prefix of the body.
+    let put = move |at, entry: &Entry| unsafe {
+        out.add(at).copy_from_nonoverlapping((&raw const entry.body).cast(), 1);
+        if !sources.is_null() {
+            sources.add(at).write(entry.source);
+        }
+    };
+    if count > 0
+        && let Some(found) = glance(state, key)
+    {
+        put(0, &found.ok_or(FI_EAGAIN)?);
+        return Ok(1);
+    }
+    take_queued(state, key, count, put)
+}
+
+#[inline(never)]
+fn take_queued(
+    state: &mut State,
+    key: usize,
+    count: usize,
+    put: impl Fn(usize, &Entry),
+) -> Result<usize> {
     // A caller that takes one entry after each post would otherwise never make progress.
     if count == 0 || state.sinks.queues[key].entries.len() < count.max(2) {
         state.poll(Sink::Queue(key));
     } else {
         state.pace.polled(true);
     }
-    let expecting = std::mem::take(&mut state.pace.expecting);
-    let mut entries = &mut state.sinks.queues[key].entries;
-    if entries.len() < count && (expecting || !entries.is_empty()) {
-        top_up(state, key, count, expecting);
-        entries = &mut state.sinks.queues[key].entries;
+    let queued = state.sinks.queues[key].entries.len();
+    if queued < count && (state.pace.expecting || queued > 0) {
+        top_up(state, key, count);
     }
+    state.pace.expecting = false;
+    let entries = &mut state.sinks.queues[key].entries;
     ensure(!entries.front().ok_or(FI_EAGAIN)?.failed(), FI_EAVAIL)?;
     let mut taken = 0;
     while let Some(entry) = entries.front().filter(|entry| taken < count && !entry.failed()) {
-        // SAFETY: the caller's promise, and `Format` is a prefix of the body.
-        unsafe {
-            out.add(taken).copy_from_nonoverlapping((&raw const entry.body).cast(), 1);
-            if !sources.is_null() {
-                sources.add(taken).write(entry.source);
-            }
-        }
+        put(taken, entry);
         entries.pop_front();
         taken += 1;
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 /// The longest that one read lingers.
 const LINGER: Duration = Duration::from_micros(8);
 /// The polls between two readings of the clock.
-const POLLS: u32 = 16;
+const POLLS: u32 = 32;
 /// The empty polls that end a burst.
 pub const GAP: u32 = 16;
 /// The most chances that are passed up after one was in vain.
@@ -45,6 +45,7 @@ impl Bet {
         self.skipped > self.back_off
     }
 
+    #[inline]
     pub fn settle(&mut self, paid: bool) {
         self.back_off =
             if paid { self.back_off / 2 } else { MOST_SKIPPED.min(2 * self.back_off + 1) };
@@ -56,6 +57,12 @@ impl Pace {
     #[inline]
     pub fn polled(&mut self, worked: bool) {
         self.idle = if worked { 0 } else { self.idle.wrapping_add(1) };
+    }
+
+    /// Whether a read that has found nothing should linger. If so, the bet is to be settled.
+    #[inline]
+    pub fn lingers(&mut self) -> bool {
+        std::mem::take(&mut self.expecting) && self.lingering.is_due()
     }
 
     /// Whether the next poll must say if there was any work, lest a busy caller be taken for idle.
@@ -71,17 +78,26 @@ impl Pace {
     }
 }
 
-/// Calls `found` until it says so, or the time to linger is up.
-#[inline]
-pub fn linger(mut found: impl FnMut() -> bool) -> bool {
-    let mut start = None;
-    while !(0..POLLS).any(|_| found()) {
-        let now = Instant::now();
-        if now - *start.get_or_insert(now) >= LINGER {
-            return false;
-        }
+/// The polls of one read that lingers.
+#[derive(Default)]
+pub struct Linger {
+    polls: u32,
+    start: Option<Instant>,
+}
+
+impl Linger {
+    /// Notes a poll that found nothing, and says whether there is time for another.
+    #[inline(always)]
+    pub fn goes_on(&mut self) -> bool {
+        self.polls += 1;
+        !self.polls.is_multiple_of(POLLS) || self.has_time()
     }
-    true
+
+    #[inline(never)]
+    fn has_time(&mut self) -> bool {
+        let now = Instant::now();
+        now - *self.start.get_or_insert(now) < LINGER
+    }
 }
 
 #[cfg(test)]

@@ -186,9 +186,7 @@ impl State {
         let mut worked = false;
         for at in 0..self.sinks.watch(sink).ports.len() {
             let port = &mut self.ports[self.sinks.watch(sink).ports[at]];
-            let sinks = &mut self.sinks;
-            worked |=
-                if self.pace.is_in_doubt() { port.progress(sinks) } else { port.glance(sinks) };
+            worked |= port.progress(&mut self.sinks);
         }
         worked
     }

@@ -3,7 +3,10 @@
 //! A slot is reused in place, and the free list and the queue run through the slots. Building each
 //! operation elsewhere and moving it in and out would cost more than all the rest of a small message.
 
-use std::ops::{Index, IndexMut};
+use std::{
+    mem::ManuallyDrop,
+    ops::{Index, IndexMut},
+};
 
 use weft_core::{Memory, prefetch};
 
@@ -50,6 +53,8 @@ impl Ops {
         envelope: Envelope,
         state: State,
     ) -> OpId {
+        // With nothing to drop on a panic, it goes from registers to its slot.
+        let memory = ManuallyDrop::new(memory);
         if self.free == END {
             self.grow();
         }
@@ -57,7 +62,7 @@ impl Ops {
         let Slot { serial, next, op, .. } = &mut self.slots[id.slot as usize];
         (*serial, self.free) = (id.serial, *next);
         self.len += 1;
-        std::mem::forget(std::mem::replace(&mut op.memory, memory));
+        std::mem::forget(std::mem::replace(&mut op.memory, ManuallyDrop::into_inner(memory)));
         (op.context, op.taker, op.borrowed) = (ticket.context, ticket.taker, ticket.borrowed);
         op.confirmed = ticket.confirmed;
         (op.envelope, op.state) = (envelope, state);

@@ -33,23 +33,14 @@ impl Port {
         worked
     }
 
-    /// Makes progress by Weft's shortest way for one message, if no more than that is awaited. Work
-    /// that completes nothing may then go unreported.
+    /// Reports one completion. The entry of a plain receive is returned, and not queued.
     #[inline(always)]
-    pub fn glance(&mut self, sinks: &mut Sinks) -> bool {
-        let awaited = self.awaited();
-        if awaited > 1 {
-            return self.progress(sinks);
-        }
-        let Some(first) = self.weft.poll() else { return false };
-        self.complete(sinks, first);
-        if self.awaited() < awaited {
-            self.drain(sinks);
-        } else {
-            // A standing receive took it, and will take the rest of a burst.
-            self.progress(sinks);
-        }
-        true
+    pub fn hand_over(&mut self, sinks: &mut Sinks, done: Completion) -> Option<Entry> {
+        let mut entry = self.complete(sinks, done)?;
+        self.count(sinks, entry.body.flags, false);
+        let wanted = entry.body.flags & FI_COMPLETION != 0;
+        entry.body.flags &= !FI_COMPLETION;
+        wanted.then_some(entry)
     }
 
     #[inline(always)]
@@ -58,13 +49,14 @@ impl Port {
         const MOST: usize = 1024;
         for _ in 0..MOST {
             let Some(next) = self.weft.completed() else { break };
-            self.complete(sinks, next);
+            self.complete(sinks, next).inspect(|entry| self.succeed(sinks, *entry));
         }
     }
 
-    /// Taken apart at once, so that the usual case never has the completion in memory.
+    /// Taken apart at once, so that the usual case never has the completion in memory. That case, a
+    /// plain receive, is left to the caller to report.
     #[inline(always)]
-    fn complete(&mut self, sinks: &mut Sinks, done: Completion) {
+    fn complete(&mut self, sinks: &mut Sinks, done: Completion) -> Option<Entry> {
         let Completion { context, memory, envelope, result, .. } = done;
         let key = context as usize;
         if let (Kind::Receive, Ok(())) = (self.operations[key].kind, &result) {
@@ -73,9 +65,10 @@ impl Port {
             if matches!(memory, Memory::Raw(_)) {
                 std::mem::forget(memory);
             }
-            return self.succeed(sinks, self.arrival(report, &envelope));
+            return Some(self.arrival(report, &envelope));
         }
         self.complete_other(sinks, key, Done { envelope, room: memory.len(), result });
+        None
     }
 
     #[inline(never)]

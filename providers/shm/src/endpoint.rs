@@ -18,7 +18,7 @@ use crate::{
     bell::Bell,
     connection::{Connection, Offer},
     domain::Host,
-    layout::{BULK, RING},
+    layout::{BULK, INLINE, RING},
     remote,
     ring::Corrupt,
     segment::Segment,
@@ -131,6 +131,17 @@ impl ShmEndpoint {
         {
             enlist(&mut self.bulky, &mut connection.marks.bulky, id);
         }
+    }
+
+    /// These two are apart, so that the calls for a small packet save no registers.
+    #[inline(never)]
+    fn any_room(&mut self, id: ConnId, len: usize) -> Option<&mut [u8]> {
+        self.room(id, len, 0)
+    }
+
+    #[inline(never)]
+    fn publish_bulk(&mut self, id: ConnId, len: usize) {
+        self.publish(id, len, 0);
     }
 
     /// Watches `id` again, and notes whether its peer has gone.
@@ -391,11 +402,15 @@ unsafe impl Endpoint for ShmEndpoint {
     }
 
     fn reserve(&mut self, conn: ConnId, len: usize) -> Option<&mut [u8]> {
-        self.room(conn, len, 0)
+        match self.connection(conn)?.producer.ready_inline(len) {
+            // SAFETY: the peer leaves this room alone until it is committed.
+            Some(mut room) => Some(unsafe { room.as_mut() }),
+            None => self.any_room(conn, len),
+        }
     }
 
     fn commit(&mut self, conn: ConnId, len: usize) {
-        self.publish(conn, len, 0);
+        if len <= INLINE { self.publish(conn, len, 0) } else { self.publish_bulk(conn, len) }
     }
 
     fn send(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> bool {

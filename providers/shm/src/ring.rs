@@ -147,9 +147,15 @@ impl Producer {
     #[inline(always)]
     pub fn reserve_inline(&mut self, len: usize) -> Option<NonNull<[u8]>> {
         assert!(len <= INLINE);
+        self.has_slots(after(self.head.record, len)).then(|| self.ready_inline(len)).flatten()
+    }
+
+    /// That room, if the packet is so small and its slots are clean already.
+    #[inline(always)]
+    pub fn ready_inline(&self, len: usize) -> Option<NonNull<[u8]>> {
         let at = self.head.record;
         // SAFETY: the slack holds a record that starts in the last slot.
-        self.has_slots(after(at, len))
+        (len <= INLINE && self.is_clean(after(at, len)))
             .then(|| unsafe { self.lane.records.bytes((at % RING) as usize + HEADER, len) })
     }
 
@@ -242,7 +248,12 @@ impl Producer {
     /// Whether the record at the head can end at `next`.
     #[inline(always)]
     fn has_slots(&mut self, next: u32) -> bool {
-        self.clean.wrapping_sub(next) as i32 > 0 || self.find_slots(next)
+        self.is_clean(next) || self.find_slots(next)
+    }
+
+    #[inline(always)]
+    fn is_clean(&self, next: u32) -> bool {
+        self.clean.wrapping_sub(next) as i32 > 0
     }
 
     #[cold]

@@ -2,6 +2,7 @@
 
 use std::{
     io::{IoSlice, IoSliceMut},
+    mem::ManuallyDrop,
     time::Duration,
 };
 
@@ -203,8 +204,9 @@ impl Endpoint {
         memory: impl Into<Memory>,
         context: u64,
     ) -> OpId {
-        let (selector, memory) = (selector.into(), memory.into());
-        self.enter().engine.post_recv(selector, memory, context.into())
+        // With nothing to drop if entering panics, the memory stays in registers.
+        let (selector, memory) = (selector.into(), ManuallyDrop::new(memory.into()));
+        self.enter().engine.post_recv(selector, ManuallyDrop::into_inner(memory), context.into())
     }
 
     /// Posts a receive whose completion has newly allocated memory of the message's length.
@@ -224,7 +226,7 @@ impl Endpoint {
 
     /// Describes the message that a receive would get now. Repeated calls find every message that
     /// has been sent, also one that its sender still holds.
-    #[inline]
+    #[inline(always)]
     pub fn try_probe(&mut self, selector: impl Into<Selector>) -> Result<Option<Envelope>> {
         let selector = selector.into();
         if let Some(envelope) = self.enter().engine.probe_at_once(selector) {
@@ -282,6 +284,7 @@ impl Endpoint {
     }
 
     /// Asks the engine, and on a miss asks again after one round of progress.
+    #[inline(never)]
     fn look<S: Copy, T>(
         &mut self,
         selector: S,
