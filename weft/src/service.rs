@@ -34,13 +34,25 @@ const TICK: Duration = Duration::from_millis(1);
 const LINGER: Duration = Duration::from_micros(30);
 /// The epoll data of the agenda's timer.
 const TIMER: u64 = u64::MAX;
+/// Beside an endpoint's key, marks a descriptor that a visit has armed.
+const VISITORS: u64 = 1 << 62;
+
+/// Why the thread looks at an endpoint.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cause {
+    Time,
+    /// A control connection, or a provider that the owner has armed.
+    Call,
+    /// A provider that the last visit has armed. An owner that is back takes that traffic itself.
+    Traffic,
+}
 
 /// An endpoint, as its owner and the service thread share it.
 pub(crate) struct Shared {
     pub driver: Guarded<Driver>,
     /// A provider holds packets back, so the owner's absence must be noticed in half the time.
     pub batches: AtomicBool,
-    /// A runtime's reactor sleeps on the same descriptors, and gets one tick to answer them first.
+    /// A runtime's reactor sleeps on the same descriptors, and gets half a tick to answer them first.
     pub reactor: AtomicBool,
 }
 
@@ -51,7 +63,8 @@ impl Shared {
 }
 
 struct Roll {
-    endpoints: Slab<Arc<Shared>>,
+    /// `None` while one is being made.
+    endpoints: Slab<Option<Arc<Shared>>>,
     agenda: Agenda,
     stopping: bool,
 }
@@ -106,9 +119,11 @@ impl Service {
 
     /// Waits for the next wake-up of each provider. False if one cannot be heard.
     pub fn listen_to_providers(&self, key: usize, driver: &Driver) -> bool {
-        driver
-            .provider_fds()
-            .all(|fd| self.listen(fd, key as u64, epoll::EventFlags::ONESHOT).is_ok())
+        self.listen_to_all(key as u64, driver)
+    }
+
+    fn listen_to_all(&self, data: u64, driver: &Driver) -> bool {
+        driver.provider_fds().all(|fd| self.listen(fd, data, epoll::EventFlags::ONESHOT).is_ok())
     }
 
     /// Starts to watch the endpoint that `make` builds, given its key.
@@ -117,17 +132,18 @@ impl Service {
         make: impl FnOnce(usize) -> Result<Driver>,
         registered: bool,
     ) -> Result<(usize, Arc<Shared>)> {
-        let mut roll = self.roll();
-        let key = roll.endpoints.vacant_key();
-        let driver = make(key)?;
-        self.listen(driver.links.wait_fd(), key as u64, epoll::EventFlags::ET)?;
+        // Not under the lock, which every other owner takes once a tick.
+        let key = self.roll().endpoints.insert(None);
+        let driver = make(key).and_then(|driver| {
+            self.listen(driver.links.wait_fd(), key as u64, epoll::EventFlags::ET).map(|()| driver)
+        });
+        let driver = driver.inspect_err(|_| drop(self.roll().endpoints.remove(key)))?;
         let shared = Arc::new(Shared {
             driver: Guarded::new(driver, registered),
             batches: AtomicBool::new(false),
             reactor: AtomicBool::new(false),
         });
-        roll.endpoints.insert(shared.clone());
-        drop(roll);
+        self.roll().endpoints[key] = Some(shared.clone());
         self.postpone(key, &shared, Instant::now());
         Ok((key, shared))
     }
@@ -138,7 +154,7 @@ impl Service {
         roll.agenda.put(key, None);
         let shared = roll.endpoints.remove(key);
         drop(roll);
-        if Arc::strong_count(&shared) > 2 {
+        if shared.is_some_and(|shared| Arc::strong_count(&shared) > 2) {
             drop(self.visiting.lock());
         }
     }
@@ -165,12 +181,14 @@ impl Service {
         loop {
             // It can only be interrupted, and then the next wait finds the same events.
             let (events, _) = epoll::wait(&self.epoll, &mut space, None).unwrap_or_default();
-            for key in events.iter().map(|event| event.data.u64()) {
-                if key == TIMER {
-                    let due = self.roll().agenda.due(Instant::now());
-                    due.into_iter().for_each(|key| self.attend(key, false));
-                } else {
-                    self.attend(key as usize, true);
+            for event in events {
+                match event.data.u64() {
+                    TIMER => {
+                        let due = self.roll().agenda.due(Instant::now());
+                        due.into_iter().for_each(|key| self.attend(key, Cause::Time));
+                    }
+                    key @ ..VISITORS => self.attend(key as usize, Cause::Call),
+                    marked => self.attend((marked - VISITORS) as usize, Cause::Traffic),
                 }
             }
             let mut roll = self.roll();
@@ -181,23 +199,23 @@ impl Service {
         }
     }
 
-    /// Looks at one endpoint, because a descriptor has `woken` or because its time has come.
-    fn attend(&self, key: usize, woken: bool) {
+    fn attend(&self, key: usize, cause: Cause) {
         // A waker may drop the endpoint, so nothing of that is held any more.
-        if let Some(futures) = self.look_at(key, woken) {
+        if let Some(futures) = self.look_at(key, cause) {
             let _ = catch_unwind(AssertUnwindSafe(|| futures.wake()));
         }
     }
 
-    fn look_at(&self, key: usize, woken: bool) -> Option<Woken> {
+    fn look_at(&self, key: usize, cause: Cause) -> Option<Woken> {
+        let woken = cause != Cause::Time;
         let _visiting = self.visiting.lock();
         let mut roll = self.roll();
-        let shared = roll.endpoints.get(key)?.clone();
+        let shared = roll.endpoints.get(key)?.clone()?;
         roll.agenda.put(key, None);
         drop(roll);
         let mut visit = match shared.driver.look() {
             Owner::Asleep => return None,
-            Owner::Present if !woken => None,
+            Owner::Present if cause != Cause::Call => None,
             _ if woken && shared.reactor.swap(false, Relaxed) => None,
             Owner::Present | Owner::Silent => shared.driver.visit(),
         };
@@ -231,7 +249,7 @@ impl Service {
             } else if now >= busy_until {
                 let due = driver.chores(now);
                 if !report(driver) && driver.engine.arm() {
-                    let heard = self.listen_to_providers(key, driver);
+                    let heard = self.listen_to_all(VISITORS + key as u64, driver);
                     return if heard { due } else { Some(now + TICK) };
                 }
             }

@@ -118,16 +118,20 @@ impl Usage {
     }
 }
 
+/// What all threads of this process have used.
+pub fn processor_time() -> Result<Duration> {
+    Ok(clock_gettime(ClockId::ProcessCPUTime).try_into()?)
+}
+
 /// Counts every thread of the leader's process, while it waits in a receive.
 pub fn idle(session: &mut Session, job: &Job) -> Result<Vec<Row>> {
-    let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
     session.agree(())?;
-    let (start, before) = (Instant::now(), used()?);
+    let (start, before) = (Instant::now(), processor_time()?);
     if !session.leads() {
         thread::sleep(job.options.time.saturating_mul(5));
     }
     session.gather()?;
-    let share = (used()? - before).div_duration_f64(start.elapsed());
+    let share = (processor_time()? - before).div_duration_f64(start.elapsed());
     Ok(vec![Row::new(share * 100.0, Unit::Percent)])
 }
 

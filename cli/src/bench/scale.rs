@@ -25,9 +25,7 @@ const TAG: u64 = 4;
 const OPERATIONS: usize = 100;
 /// A fixed number for the peers, since a ring becomes resident as messages go through it.
 const ROUNDS: usize = 3;
-/// With fewer in a turn, a small crowd's round would end before its first peers had to be put to sleep.
 const EXCHANGES: u64 = 64;
-/// Lets the peers fall asleep. In a large crowd they do so between their turns anyway.
 const REST: Duration = Duration::from_millis(10);
 const MIB: f64 = (1 << 20) as f64;
 
@@ -72,8 +70,8 @@ fn crowd(session: &mut Session, count: usize) -> Result<Costs> {
         let greeters = peers::greet(session, count * usize::from(session.leads()))?;
         let meeting = start.elapsed().as_secs_f64();
         let mut rounds = [0.0; ROUNDS];
+        rest(session)?;
         for round in &mut rounds {
-            thread::sleep(REST);
             session.gather()?;
             let start = Instant::now();
             if session.leads() {
@@ -81,13 +79,22 @@ fn crowd(session: &mut Session, count: usize) -> Result<Costs> {
             } else {
                 answer(&mut visitors, &hub)?
             }
-            *round = start.elapsed().as_secs_f64();
+            *round = (start.elapsed() + rest(session)?).as_secs_f64();
         }
         rounds.sort_by(f64::total_cmp);
         let mut costs = peak.costs(rounds[ROUNDS / 2], count as f64)?;
         costs.push(("meeting", meeting * 1e9 / count as f64, Unit::Nanoseconds));
         Ok(costs)
     })
+}
+
+/// Lets the peers fall asleep, and returns the processor time that this takes in both processes.
+/// A large crowd does that work during its round, and a small one has most of it left.
+fn rest(session: &mut Session) -> Result<Duration> {
+    let before = peers::processor_time()?;
+    thread::sleep(REST);
+    let own = peers::processor_time()? - before;
+    Ok(own + session.swap(&own)?)
 }
 
 fn ask(session: &mut Session, peers: &[PeerId]) -> Result<()> {
