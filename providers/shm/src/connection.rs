@@ -14,7 +14,7 @@ use crate::{
     bell::Bell,
     cpu::{self, Barrier},
     domain::Host,
-    layout::{self, INLINE, SEGMENT, VERSION},
+    layout::{self, HINTED, INLINE, SEGMENT, VERSION},
     process::Process,
     remote::Remote,
     ring::{Consumer, Corrupt, Producer, Traffic},
@@ -252,7 +252,7 @@ impl Connection {
 #[inline(always)]
 fn expect_answer(producer: &Producer, packet: NonNull<[u8]>) {
     let (start, len) = (packet.cast::<u8>().as_ptr(), packet.len());
-    if len > INLINE {
+    if len > INLINE && len < HINTED as usize {
         (0..len).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
         prefetch(start.wrapping_add(len - 1));
         // A claim that arrives before the answer is ready is lost again to the waiting peer.

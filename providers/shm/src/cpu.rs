@@ -30,6 +30,27 @@ pub fn in_order() {
     }
 }
 
+/// Copies a page or more between places that lie alike in their lines, which spares it what `memcpy`
+/// does to align them.
+#[inline(always)]
+pub fn copy_long(to: &mut [u8], from: &[u8]) {
+    assert_eq!(to.len(), from.len());
+    #[cfg(target_arch = "x86_64")]
+    if std::arch::is_x86_feature_detected!("ermsb") {
+        // SAFETY: it copies between two slices of that length.
+        return unsafe {
+            std::arch::asm!(
+                "rep movsb",
+                inout("rdi") to.as_mut_ptr() => _,
+                inout("rsi") from.as_ptr() => _,
+                inout("rcx") from.len() => _,
+                options(nostack, preserves_flags),
+            );
+        };
+    }
+    to.copy_from_slice(from);
+}
+
 /// Zeroes `lines`, which takes them from other cores. Unlike [`claim`] or ordinary stores, a long
 /// string store moves none of their old contents.
 ///

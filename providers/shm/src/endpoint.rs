@@ -17,6 +17,7 @@ use weft_core::{
 use crate::{
     bell::Bell,
     connection::{Connection, Offer},
+    cpu,
     domain::Host,
     layout::{BULK, INLINE, RING},
     remote,
@@ -416,12 +417,17 @@ unsafe impl Endpoint for ShmEndpoint {
     fn send(&mut self, conn: ConnId, head: &[u8], body: &[u8]) -> bool {
         // A short body takes the fewest lines if it starts one. A long one is copied fastest between
         // places that lie alike in their lines.
-        let place = if body.len() >= 4096 { body.as_ptr().addr() } else { 0 };
+        let long = body.len() >= 4096;
+        let place = if long { body.as_ptr().addr() } else { 0 };
         let (len, skew) = (head.len() + body.len(), place.wrapping_sub(head.len()) % 64);
         let Some(room) = self.room(conn, len, skew) else { return false };
         let (front, back) = room.split_at_mut(head.len());
         front.copy_from_slice(head);
-        back.copy_from_slice(body);
+        if long {
+            cpu::copy_long(back, body)
+        } else {
+            back.copy_from_slice(body)
+        }
         self.publish(conn, len, skew);
         true
     }

@@ -4,7 +4,7 @@
 //! `endpoint` polls only the rings in use; the others reach it through its `bell`, and wake it
 //! through their `socket`. `remote` reads and writes a peer's memory: by mapping it if it came from
 //! the peer's `heap`, else through the kernel (`process`). `area` and `cpu` are the shared memory
-//! and the processor as the rings see them.
+//! and the processor as the rings see them, and `trial` picks how a stream uses the cache.
 //!
 //! ```
 //! use weft_core::{Provider, Settings};
@@ -28,5 +28,6 @@ mod remote;
 mod ring;
 mod segment;
 mod socket;
+mod trial;
 
 pub use domain::Shm;

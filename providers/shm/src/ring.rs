@@ -8,24 +8,24 @@
 use std::{
     ptr::NonNull,
     sync::atomic::Ordering::{Acquire, Release},
+    time::Instant,
 };
 
 use crate::{
     area::Area,
     bell::{Duty, Request},
     cpu::{self, Barrier},
-    layout::{BULK, FETCHED, INLINE, PACKET, RING, STRIDE, WINDOW},
+    layout::{BULK, FETCHED, HINTED, INLINE, PACKET, RING, STRIDE, WINDOW},
+    trial::Trial,
 };
 
 const LINE: u32 = 64;
 /// Records start at multiples of this.
 const SLOT: u32 = 32;
 const HEADER: usize = 8;
-/// Copying a packet up to this size mostly waits for its lines to be taken from the consumer, so a
-/// stream of them takes lines in batches. A longer copy hides that wait.
-const SHORT: u32 = 4096 + 2 * LINE;
-/// The most of an answer's place that is claimed line by line.
-const CLAIMED: u32 = 8 << 10;
+/// A stream may take the lines for so many packets at a time, if that is a small part of the area.
+const BATCH: u32 = 16;
+const LARGEST_BATCHED: u32 = BULK / 8 / BATCH;
 
 // A header is the record's position, in the high half so that stray bytes hardly ever pass for
 // one, and then these fields above the packet's length.
@@ -116,6 +116,7 @@ pub struct Producer {
     clean: u32,
     /// How far a stream has zeroed the bulk area ahead of itself.
     claimed: u32,
+    trial: Trial,
     /// How much of the bulk area the first packet of the last turn took.
     answer: u32,
     /// The lines for the next turn have yet to be taken over.
@@ -135,6 +136,7 @@ impl Producer {
             tail: Position::default(),
             clean: RING,
             claimed: 0,
+            trial: Trial::default(),
             answer: 0,
             unprepared: false,
             refused: None,
@@ -209,11 +211,17 @@ impl Producer {
     fn prepare_stream(&mut self, size: u32) {
         let head = self.head.bulk;
         // A connection's first few packets are no stream, and should touch no further pages.
-        if size > SHORT || head < WINDOW / 4 {
+        if size > LARGEST_BATCHED || head < WINDOW / 4 {
             return;
         }
-        let done = Some(self.claimed.wrapping_sub(head)).filter(|done| *done < 4 * WINDOW);
-        let (done, batch) = (done.unwrap_or(0), WINDOW.max(16 * size));
+        if head % BULK < size {
+            self.trial.lap(Instant::now());
+        }
+        if !self.trial.batching {
+            return;
+        }
+        let done = Some(self.claimed.wrapping_sub(head)).filter(|done| *done < BULK / 4);
+        let (done, batch) = (done.unwrap_or(0), WINDOW.max(BATCH * size));
         if done < size && self.has_bulk(done + batch) {
             let at = head.wrapping_add(done) % BULK;
             let len = batch.min(BULK - at);
@@ -308,8 +316,9 @@ impl Producer {
     /// Starts taking the lines of the next packet, the record's from the consumer, who is watching it.
     #[inline(always)]
     pub fn claim_next(&self) {
-        let start = self.head.bulk % BULK;
-        for at in (start..start + self.answer.min(CLAIMED)).step_by(LINE as usize) {
+        let (start, len) =
+            (self.head.bulk % BULK, if self.answer < HINTED { self.answer } else { 0 });
+        for at in (start..start + len).step_by(LINE as usize) {
             cpu::claim(self.lane.bulk.hint(at as usize));
         }
         cpu::claim(self.lane.records.hint((self.head.record % RING) as usize));

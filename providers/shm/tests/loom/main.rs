@@ -10,6 +10,8 @@ mod area;
 mod bell;
 #[path = "../../src/ring.rs"]
 mod ring;
+#[path = "../../src/trial.rs"]
+mod trial;
 
 /// Sizes at which a few packets fill everything and wrap.
 mod layout {
@@ -20,6 +22,7 @@ mod layout {
     pub const STRIDE: u32 = 32;
     pub const WINDOW: u32 = 64;
     pub const FETCHED: u32 = 64;
+    pub const HINTED: u32 = 64;
 }
 
 mod cpu {
