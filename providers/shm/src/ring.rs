@@ -29,8 +29,9 @@ const LARGEST_BATCHED: u32 = BULK / 8 / BATCH;
 
 // A header is the record's position, in the high half so that stray bytes hardly ever pass for
 // one, and then these fields above the packet's length.
-/// The next packet in the bulk area starts at a multiple of `FETCHED`.
+/// The next packet in the bulk area starts at a multiple of `FETCHED`, at least `GAP` further on.
 const SKIP: u64 = 1 << 23;
+const GAP: u32 = FETCHED / 4;
 const SKEW_SHIFT: u32 = 24;
 /// The packet is in the bulk area, and starts its skew into a cache line.
 const IN_BULK: u64 = 1 << 30;
@@ -89,10 +90,10 @@ fn extent(len: usize, skew: usize) -> u32 {
 /// Where the bulk area's next packet starts, after one with `fields` that ends at `end`.
 #[inline(always)]
 fn resume(end: u32, fields: u64) -> u32 {
-    let unit = match fields & (REWIND | SKIP) {
+    let (end, unit) = match fields & (REWIND | SKIP) {
         0 => return end,
-        SKIP => FETCHED,
-        _ => BULK,
+        SKIP => (end.wrapping_add(GAP), FETCHED),
+        _ => (end, BULK),
     };
     end.wrapping_add(unit - 1) & !(unit - 1)
 }
@@ -192,7 +193,7 @@ impl Producer {
             let (at, window) = (self.head.bulk % BULK, WINDOW.max(size.saturating_mul(8)));
             if at >= window && self.has_bulk(BULK - at + window / 2) {
                 fields |= REWIND;
-            } else if self.has_bulk(FETCHED) {
+            } else if self.has_bulk(GAP + FETCHED) {
                 // The consumer's processor reads on past this packet, and would take the next one's lines.
                 fields |= SKIP;
             }
@@ -237,6 +238,8 @@ impl Producer {
         if std::mem::take(&mut self.unprepared) && self.has_bulk(self.answer) {
             // SAFETY: this room is free, and the slack holds it.
             unsafe { self.lane.bulk.zero((self.head.bulk % BULK) as usize, self.answer as usize) };
+            // Otherwise the turn that rewinds would wait for this line.
+            self.read_tail();
         }
     }
 
