@@ -14,7 +14,7 @@ use crate::{
     bell::Bell,
     cpu::{self, Barrier},
     domain::Host,
-    layout::{self, HINTED, INLINE, SEGMENT, VERSION},
+    layout::{self, FETCHED, INLINE, SEGMENT, VERSION},
     process::Process,
     remote::Remote,
     ring::{Consumer, Corrupt, Producer, Traffic},
@@ -32,6 +32,8 @@ const PAUSE: Duration = Duration::from_nanos(16);
 const SLOWEST: usize = 32;
 /// Packets of this size take so long to write that looking for the next costs the producer little.
 const CROWDED: usize = 24 << 10;
+/// From this size the processor fetches ahead of a copy by itself, and hints for each line delay it.
+const HINTED: u32 = FETCHED / 2;
 
 /// An end that has not seen the other's blob yet. The leading end makes what the two share.
 pub struct Offer(Option<(Segment, Socket)>);
@@ -252,11 +254,12 @@ impl Connection {
 #[inline(always)]
 fn expect_answer(producer: &Producer, packet: NonNull<[u8]>) {
     let (start, len) = (packet.cast::<u8>().as_ptr(), packet.len());
-    if len > INLINE && len < HINTED as usize {
+    let short = len < HINTED as usize;
+    if short && len > INLINE {
         (0..len).step_by(64).for_each(|at| prefetch(start.wrapping_add(at)));
         prefetch(start.wrapping_add(len - 1));
         // A claim that arrives before the answer is ready is lost again to the waiting peer.
         cpu::in_order();
     }
-    producer.claim_next();
+    producer.claim_next(if short { FETCHED } else { 0 });
 }

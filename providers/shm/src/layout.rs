@@ -22,8 +22,6 @@ pub const WINDOW: u32 = 32 << 10;
 
 /// A processor that fetches lines ahead of a reader stops at multiples of this, unless the reader gets close.
 pub const FETCHED: u32 = 4 << 10;
-/// From this size the processor fetches ahead of a copy by itself, and hints for each line only delay it.
-pub const HINTED: u32 = FETCHED / 2;
 
 /// Words that different ends write lie this far apart, since processors fetch lines in pairs.
 const APART: usize = 128;

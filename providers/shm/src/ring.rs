@@ -15,7 +15,7 @@ use crate::{
     area::Area,
     bell::{Duty, Request},
     cpu::{self, Barrier},
-    layout::{BULK, FETCHED, HINTED, INLINE, PACKET, RING, STRIDE, WINDOW},
+    layout::{BULK, FETCHED, INLINE, PACKET, RING, STRIDE, WINDOW},
     trial::Trial,
 };
 
@@ -316,12 +316,12 @@ impl Producer {
         self.tail = Position::from_word(unsafe { self.lane.consumed.word(0) }.load(Acquire));
     }
 
-    /// Starts taking the lines of the next packet, the record's from the consumer, who is watching it.
+    /// Starts taking up to `most` bytes of the next packet's lines, and the record's from the consumer,
+    /// who is watching it.
     #[inline(always)]
-    pub fn claim_next(&self) {
-        let (start, len) =
-            (self.head.bulk % BULK, if self.answer < HINTED { self.answer } else { 0 });
-        for at in (start..start + len).step_by(LINE as usize) {
+    pub fn claim_next(&self, most: u32) {
+        let start = self.head.bulk % BULK;
+        for at in (start..start + self.answer.min(most)).step_by(LINE as usize) {
             cpu::claim(self.lane.bulk.hint(at as usize));
         }
         cpu::claim(self.lane.records.hint((self.head.record % RING) as usize));

@@ -22,7 +22,6 @@ mod layout {
     pub const STRIDE: u32 = 32;
     pub const WINDOW: u32 = 64;
     pub const FETCHED: u32 = 64;
-    pub const HINTED: u32 = 64;
 }
 
 mod cpu {
