@@ -15,6 +15,7 @@ use crate::{
     inbox::Arena,
     meeting::{self, Meetings},
     outbox::UNCOPIED,
+    pace::Round,
     socket::{Poller, Role},
     stream::{Shared, Stream},
 };
@@ -61,7 +62,7 @@ impl TcpEndpoint {
             sole: None,
             outright: 0,
             absent: None,
-            shared: Shared { round: 1, ..Shared::default() },
+            shared: Shared { round: Round { polls: 1, flushes: 0 }, ..Shared::default() },
             arena: Arena::default(),
             armed: false,
             next_tick: None,
@@ -140,7 +141,7 @@ impl TcpEndpoint {
         let mut room = [mem::MaybeUninit::uninit(); EVENTS];
         let ready = self.poller.check(&mut room);
         // Begin at a different place each time, or the same streams would always fill the arena.
-        let first = self.shared.round as usize % ready.len().max(1);
+        let first = self.shared.round.polls as usize % ready.len().max(1);
         ready.rotate_left(first);
         for &event in &*ready {
             let flags = event.flags;
@@ -199,17 +200,19 @@ impl TcpEndpoint {
 unsafe impl CompletionQueue for TcpEndpoint {
     fn poll(&mut self, events: &mut Events) {
         self.write_held(true);
-        self.shared.round += 1;
+        self.shared.round.polls += 1;
         self.arena.reclaim();
         let woken = mem::take(&mut self.armed);
-        let plain = |stream: &mut Stream| !stream.blocked && !stream.inbox.is_owed();
+        let plain = |stream: &mut Stream| !stream.blocked && !stream.inbox.is_stalled();
         match self.sole {
             Some(conn) if !woken && find(&mut self.streams, conn).is_some_and(plain) => {
                 self.read_outright(conn, events);
             }
             _ => {
                 self.watch_all();
-                if woken || !self.streams.is_empty() || self.shared.round.is_multiple_of(ASK_EVERY)
+                if woken
+                    || !self.streams.is_empty()
+                    || self.shared.round.polls.is_multiple_of(ASK_EVERY)
                 {
                     self.ask_epoll(events);
                 }
@@ -310,6 +313,7 @@ unsafe impl Endpoint for TcpEndpoint {
 
     fn flush(&mut self) {
         self.write_held(false);
+        self.shared.round.flushes += 1;
     }
 
     unsafe fn gather(

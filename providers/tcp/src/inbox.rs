@@ -15,6 +15,8 @@ const ARENA: usize = 256 << 10;
 const FIRST_PIECE: usize = 256;
 /// How far we read while packets are large: anything more would have to be copied again.
 const PEEK: usize = 1 << 10;
+/// The empty reads in a row after which the rest of a large packet is waited for through epoll.
+const PATIENCE: u8 = 32;
 
 /// Where the packets of one poll lie.
 #[derive(Default)]
@@ -62,6 +64,8 @@ pub(crate) struct Inbox {
     missing: usize,
     /// What the caller has yet to take of a large packet.
     owed: usize,
+    /// How often in a row it has taken none of that.
+    in_vain: u8,
     peeking: bool,
 }
 
@@ -84,6 +88,11 @@ impl Inbox {
         self.owed > 0
     }
 
+    /// Whether the rest of a large packet is late. Offering it at every poll would keep the caller awake.
+    pub fn is_stalled(&self) -> bool {
+        self.is_owed() && self.in_vain >= PATIENCE
+    }
+
     pub fn capacity(&self) -> usize {
         self.begun.capacity()
     }
@@ -92,6 +101,7 @@ impl Inbox {
         let want = into.len().min(self.owed);
         let len = if want == 0 { 0 } else { read(socket, &mut into[..want])? };
         self.owed -= len;
+        self.in_vain = if len > 0 { 0 } else { self.in_vain.saturating_add(1) };
         Ok(len)
     }
 

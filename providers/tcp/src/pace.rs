@@ -12,10 +12,17 @@ const STREAK: u8 = 4;
 const SLOWEST: Duration = Duration::from_micros(10);
 const MOST_PACKETS: u32 = 64;
 
+/// How often an endpoint has been polled, and flushed.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Round {
+    pub polls: u64,
+    pub flushes: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct Pace {
     /// The round of the latest packet.
-    round: u64,
+    round: Round,
     /// Packets since the last write.
     packets: u32,
     streak: u8,
@@ -25,17 +32,19 @@ pub(crate) struct Pace {
 impl Pace {
     /// Counts a packet, and says whether it should leave at once.
     #[inline]
-    pub fn is_urgent(&mut self, round: u64) -> bool {
-        let polls = round - std::mem::replace(&mut self.round, round);
+    pub fn is_urgent(&mut self, round: Round) -> bool {
         self.packets = self.packets.saturating_add(1);
-        if polls > 1 {
+        if round == self.round {
+            return false;
+        }
+        if round.polls - std::mem::replace(&mut self.round, round).polls > 1 {
             self.interrupt();
         }
-        polls > 0 && self.streak < STREAK
+        self.streak < STREAK
     }
 
     /// Whether the poll that ends `round` may leave the packets where they are.
-    pub fn lingers(&self, round: u64) -> bool {
+    pub fn lingers(&self, round: Round) -> bool {
         self.streak >= STREAK && self.round == round && self.packets < MOST_PACKETS
     }
 
@@ -55,11 +64,24 @@ impl Pace {
 mod tests {
     use super::*;
 
+    fn at(polls: u64) -> Round {
+        Round { polls, flushes: 0 }
+    }
+
+    #[test]
+    fn a_packet_after_a_flush_leaves_at_once() {
+        let (mut pace, flushed) = (Pace::default(), Round { polls: 1, flushes: 1 });
+        assert_eq!(
+            [at(1), at(1), flushed, flushed].map(|round| pace.is_urgent(round)),
+            [true, false, true, false]
+        );
+    }
+
     /// After the given writes, each one round after the last and each at once.
     fn streaming(writes: u8) -> Pace {
         let mut pace = Pace::default();
         for round in 1..=writes {
-            pace.is_urgent(round.into());
+            pace.is_urgent(at(round.into()));
             pace.written = Some(Instant::now() + Duration::from_secs(3600));
             pace.wrote();
         }
@@ -68,22 +90,23 @@ mod tests {
 
     #[test]
     fn a_stream_lingers_until_a_poll_follows_no_packet() {
-        assert!(streaming(3).is_urgent(4));
+        assert!(streaming(3).is_urgent(at(4)));
         let mut pace = streaming(4);
-        assert!(!pace.is_urgent(5) && pace.lingers(5) && !pace.lingers(6));
-        assert!(pace.is_urgent(7) && !pace.lingers(7));
+        assert!(!pace.is_urgent(at(5)) && pace.lingers(at(5)) && !pace.lingers(at(6)));
+        assert!(pace.is_urgent(at(7)) && !pace.lingers(at(7)));
     }
 
     #[test]
     fn lingering_ends_with_a_full_batch_an_answer_or_a_slow_sender() {
         let mut pace = streaming(4);
-        let lingered = (5..200).take_while(|round| !pace.is_urgent(*round) && pace.lingers(*round));
+        let lingered =
+            (5..200).take_while(|round| !pace.is_urgent(at(*round)) && pace.lingers(at(*round)));
         assert_eq!(lingered.count(), 63);
         let mut answered = streaming(4);
         answered.interrupt();
         let mut slow = streaming(4);
         slow.written = Some(Instant::now() - SLOWEST);
         slow.wrote();
-        assert!(answered.is_urgent(5) && slow.is_urgent(5));
+        assert!(answered.is_urgent(at(5)) && slow.is_urgent(at(5)));
     }
 }

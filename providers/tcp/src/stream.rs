@@ -8,15 +8,14 @@ use weft_core::{ConnId, Error, Notice};
 use crate::{
     inbox::Inbox,
     outbox::{Outbox, Spares},
-    pace::Pace,
+    pace::{Pace, Round},
     socket::{Role, Socket},
 };
 
 /// What the streams of one endpoint share.
 #[derive(Default)]
 pub(crate) struct Shared {
-    /// Counts polls.
-    pub round: u64,
+    pub round: Round,
     pub spares: Spares,
     /// Streams that hold packets back, and those whose written bytes may be unacknowledged.
     pub holding: Vec<ConnId>,
