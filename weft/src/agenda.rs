@@ -16,19 +16,27 @@ pub(crate) struct Agenda {
     /// By the endpoint's key.
     dues: Vec<Option<Instant>>,
     order: BTreeSet<(Instant, usize)>,
-    /// Any thread can move it, without waking the one that sleeps on it.
-    timer: OwnedFd,
-    /// What the timer is known to be set to.
+    /// Any thread can move the alarm, without waking the one that sleeps on it. Setting the idle timer
+    /// and then stopping the first reprograms the hardware once, and moving one would do it twice.
+    timers: [OwnedFd; 2],
+    /// What the first is known to be set to.
     alarm: Option<Instant>,
     epoch: Instant,
 }
 
 impl Agenda {
     pub fn new() -> Result<Self> {
-        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
-            .map_err(|errno| Error::os("creating a timer", errno))?;
+        let timer = || {
+            timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
+                .map_err(|errno| Error::os("creating a timer", errno))
+        };
         let (dues, order) = Default::default();
-        Ok(Self { dues, order, timer, alarm: None, epoch: Instant::now() })
+        Ok(Self { dues, order, timers: [timer()?, timer()?], alarm: None, epoch: Instant::now() })
+    }
+
+    /// One of these has an edge each time that the timer goes off.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.timers.iter().map(AsFd::as_fd)
     }
 
     /// The last multiple of `unit` up to `time`. Endpoints that are due at the same one share a wake-up.
@@ -66,18 +74,18 @@ impl Agenda {
     }
 
     pub fn ring_at(&mut self, time: Instant) {
-        // Zero would stop the timer.
-        let left = time.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
-        let it_value = Timespec::try_from(left).expect("the span between two instants fits");
-        let once = Itimerspec { it_value, it_interval: Timespec::default() };
-        timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once).expect("the time is valid");
-        self.alarm = Some(time);
+        let left = time.saturating_duration_since(Instant::now());
+        self.timers.swap(0, 1);
+        set(&self.timers[0], left.max(Duration::from_nanos(1)));
+        if self.alarm.replace(time).is_some() {
+            set(&self.timers[1], Duration::ZERO);
+        }
     }
 }
 
-impl AsFd for Agenda {
-    /// It has an edge each time that the timer goes off.
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.timer.as_fd()
-    }
+/// Has `timer` go off once `left` has passed, or stops it if that is zero.
+fn set(timer: &OwnedFd, left: Duration) {
+    let it_value = Timespec::try_from(left).expect("the span between two instants fits");
+    let once = Itimerspec { it_value, it_interval: Timespec::default() };
+    timerfd_settime(timer, TimerfdTimerFlags::empty(), &once).expect("the time is valid");
 }

@@ -47,6 +47,7 @@ pub(crate) struct Guarded<T> {
 unsafe impl<T: Send> Sync for Guarded<T> {}
 
 /// What the visitor makes of the owner.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Owner {
     /// It has called since the last look, and is now nudged.
     Present,

@@ -26,12 +26,14 @@ impl Pulse {
     }
 
     /// Takes a reading, and counts as many calls to the next as the pace since the last one suggests.
-    pub fn reset(&mut self, now: Instant) {
+    /// True if the chores would be due by then.
+    pub fn reset(&mut self, now: Instant) -> bool {
         let elapsed = now - std::mem::replace(&mut self.read, now);
         let fit = f64::from(self.stride - self.left) * INTERVAL.div_duration_f64(elapsed);
         // A few quick calls may be a burst, so trust in the pace grows slowly.
         self.stride = (fit as u32).clamp(1, self.stride.saturating_mul(2));
         self.left = self.stride;
+        now + elapsed >= self.chores_due
     }
 }
 

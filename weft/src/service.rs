@@ -1,13 +1,13 @@
 //! The fabric's one thread, which runs an endpoint's engine whenever its owner does not.
 //!
-//! While the owner is calling, it does its own chores once a tick, and each time postpones the
+//! While the owner is calling, it does its own chores now and then, and each time postpones the
 //! thread's next look, so the thread never runs. An owner that lets that look happen is nudged, and
 //! one that misses the nudge too is away: the thread visits, and from then on sleeps on that
 //! endpoint's descriptors and timers until the owner is back.
 
 use std::{
     mem::MaybeUninit,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{BorrowedFd, OwnedFd},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
@@ -52,13 +52,14 @@ pub(crate) struct Shared {
     pub driver: Guarded<Driver>,
     /// A provider holds packets back, so the owner's absence must be noticed in half the time.
     pub batches: AtomicBool,
-    /// A runtime's reactor sleeps on the same descriptors, and gets half a tick to answer them first.
+    /// A runtime's reactor sleeps on the same descriptors, and gets a moment to answer them first.
     pub reactor: AtomicBool,
 }
 
 impl Shared {
-    fn tick(&self) -> Duration {
-        if self.batches.load(Relaxed) { TICK / 2 } else { TICK }
+    /// About the longest that the owner's absence goes unnoticed.
+    fn lease(&self) -> Duration {
+        if self.batches.load(Relaxed) { TICK } else { 2 * TICK }
     }
 }
 
@@ -95,7 +96,9 @@ impl Service {
         let roll = Roll { endpoints: Slab::new(), agenda: Agenda::new()?, stopping: false };
         let service =
             Arc::new(Self { epoll: new_epoll()?, roll: roll.into(), visiting: Mutex::default() });
-        service.listen(service.roll().agenda.as_fd(), TIMER, epoll::EventFlags::ET)?;
+        for timer in service.roll().agenda.descriptors() {
+            service.listen(timer, TIMER, epoll::EventFlags::ET)?;
+        }
         let shared = service.clone();
         Ok((service, spawn("weft-service", move || shared.run())?))
     }
@@ -132,7 +135,7 @@ impl Service {
         make: impl FnOnce(usize) -> Result<Driver>,
         registered: bool,
     ) -> Result<(usize, Arc<Shared>)> {
-        // Not under the lock, which every other owner takes once a tick.
+        // Not under the lock, which every other owner takes to postpone.
         let key = self.roll().endpoints.insert(None);
         let driver = make(key).and_then(|driver| {
             self.listen(driver.links.wait_fd(), key as u64, epoll::EventFlags::ET).map(|()| driver)
@@ -170,10 +173,10 @@ impl Service {
 
     /// Leaves an endpoint to its owner, and returns when the owner should say so again.
     pub fn postpone(&self, key: usize, shared: &Shared, now: Instant) -> Instant {
-        let (agenda, tick) = (&mut self.roll().agenda, shared.tick());
-        agenda.put(key, Some(agenda.round_down(now + tick * 3 / 2, tick / 4)));
+        let (agenda, lease) = (&mut self.roll().agenda, shared.lease());
+        agenda.put(key, Some(agenda.round_down(now + lease, lease / 8)));
         agenda.set_timer();
-        now + tick
+        now + lease * 3 / 4
     }
 
     fn run(&self) {
@@ -213,7 +216,8 @@ impl Service {
         let shared = roll.endpoints.get(key)?.clone()?;
         roll.agenda.put(key, None);
         drop(roll);
-        let mut visit = match shared.driver.look() {
+        let owner = shared.driver.look();
+        let mut visit = match owner {
             Owner::Asleep => return None,
             Owner::Present if cause != Cause::Call => None,
             _ if woken && shared.reactor.swap(false, Relaxed) => None,
@@ -226,8 +230,11 @@ impl Service {
                     None
                 }),
             None => {
-                let (agenda, tick) = (&self.roll().agenda, shared.tick());
-                Some(agenda.round_down(Instant::now() + tick * 5 / 8, tick / 4))
+                // A silent owner that is inside has been preempted, or is in a long copy.
+                let (lease, eighths) =
+                    (shared.lease(), if owner == Owner::Present { 1 } else { 4 });
+                let due = Instant::now() + lease * eighths / 8 + lease / 16;
+                Some(self.roll().agenda.round_down(due, lease / 8))
             }
         };
         let futures = visit.and_then(|mut visit| visit.tasks.take_woken());

@@ -4,7 +4,7 @@
 //! everything else, and comes back, until there has been no traffic for `FABRIC_SPIN`. It then arms
 //! the descriptors, for the runtime's reactor or else the service thread. A future that ends passes
 //! the duty on. One that is never polled again does not, but then nobody calls the endpoint, which
-//! makes the service thread take over within two of its ticks.
+//! makes the service thread take over within about 2 ms.
 
 use std::{
     sync::atomic::Ordering::Relaxed,

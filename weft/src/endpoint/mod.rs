@@ -90,13 +90,12 @@ impl Owner {
     #[inline(never)]
     fn keep_time(&self, driver: &mut Driver, asked: bool) {
         let now = Instant::now();
-        driver.pulse.reset(now);
-        if asked || now >= driver.pulse.chores_due {
+        if driver.pulse.reset(now) || asked {
             self.attend(driver, now);
         }
     }
 
-    /// Has the service thread keep watch, and stay away for another tick.
+    /// Has the service thread keep watch, and stay away for a while longer.
     pub fn check_in(&self, driver: &mut Driver, now: Instant) {
         self.shared.batches.store(driver.engine.batches(), Relaxed);
         driver.pulse.chores_due = self.fabric.0.service.postpone(self.key, &self.shared, now);
