@@ -17,7 +17,7 @@ pub fn accept(endpoint: &mut Endpoint, name: &Name) -> Result<PeerId> {
     if stderr().is_terminal() || name.to_string().ends_with(":0") {
         eprintln!("weft: listening at {bound}");
     }
-    endpoint.accept()
+    Ok(endpoint.accept())
 }
 
 /// Connects to the listener at `name`.

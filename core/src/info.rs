@@ -79,7 +79,8 @@ pub struct Costs {
     /// How many bytes a core copies in the time that one more packet costs it, from
     /// [`copied_in`](crate::copied_in). Saving a longer copy is worth a packet.
     pub packet_bytes: usize,
-    /// The message size in bytes above which a rendezvous beats sending at once.
+    /// The message size in bytes above which a rendezvous beats sending at once. Programs may rely
+    /// on it, so it is the same in every run.
     pub eager_bytes: usize,
 }
 

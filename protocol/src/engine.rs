@@ -279,6 +279,9 @@ impl Engine {
 
     #[inline(never)]
     pub(crate) fn catch_up(&mut self) -> bool {
+        if !self.roster.parting.is_empty() {
+            self.part();
+        }
         if self.probes.seek_due {
             self.seek_all();
         }
@@ -346,6 +349,7 @@ impl Engine {
             self.peers[p].watched = false;
             next = earliest(next, self.tend(p));
         }
+        self.part();
         self.reclaim_credit();
         self.ops.trim();
         self.unmatched.trim();

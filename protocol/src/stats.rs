@@ -22,6 +22,7 @@ impl Stats {
     }
 
     /// Adds `value` to `name`.
+    #[doc(hidden)]
     pub fn add(&mut self, name: &str, value: u64) {
         *self.0.entry(name.to_owned()).or_default() += value;
     }

@@ -13,7 +13,7 @@ use std::{
 use rustix::event::epoll;
 use weft_core::{Error, ErrorKind, Result};
 use weft_link::{Address, DialId, Event, LinkId, Links, Name};
-use weft_protocol::{Engine, OpId, Output, PeerId, Setup, earliest};
+use weft_protocol::{Engine, OpId, Output, PeerId, Setup, Ticket, earliest};
 
 use crate::{
     asynchronous::Tasks,
@@ -189,9 +189,18 @@ impl Driver {
         self.known.get(&peer).map_or_else(|| self.links.address(), |known| known.address)
     }
 
-    /// Makes `op` complete once whoever listens at `name` has joined.
-    pub fn dial_name(&mut self, name: &Name, op: OpId) {
+    /// Posts an operation that completes once `peer` has joined.
+    pub fn post_connect(&mut self, peer: PeerId, ticket: Ticket) -> OpId {
+        let op = self.engine.post_connect(ticket);
+        self.engine.resolve_connect(op, Ok(peer));
+        op
+    }
+
+    /// The same, for whoever listens at `name`.
+    pub fn post_connect_name(&mut self, name: &Name, ticket: Ticket) -> OpId {
+        let op = self.engine.post_connect(ticket);
         self.dials.insert(self.links.dial_name(name, Instant::now()), op);
+        op
     }
 
     fn on_link_event(&mut self, event: Event, ended: &mut Ended) {

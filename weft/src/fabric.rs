@@ -93,6 +93,7 @@ impl Fabric {
         let descriptor = Arc::new(Descriptor::new()?);
         let make = |key| {
             let (service, sleeper) = (Arc::downgrade(&inner.service), Arc::downgrade(&descriptor));
+            let born = inner.born;
             let setup = Setup {
                 providers: inner.providers.clone(),
                 own: inner.own.clone(),
@@ -101,7 +102,10 @@ impl Fabric {
                 peer_timeout: inner.link.peer_timeout,
                 first_generation: RandomState::new().hash_one(address) as u32,
                 wake: Arc::new(move || {
-                    if let Some((service, sleeper)) = service.upgrade().zip(sleeper.upgrade()) {
+                    // A forked child shares its parent's timers.
+                    if born == fork_generation()
+                        && let Some((service, sleeper)) = service.upgrade().zip(sleeper.upgrade())
+                    {
                         service.summon(key);
                         sleeper.raise();
                     }

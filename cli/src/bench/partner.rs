@@ -48,7 +48,7 @@ impl Partner {
         let mut other = Session::open(session.fabric.clone(), session.cpus.clone())?;
         let address = other.endpoint.address();
         let thread = thread::spawn(move || {
-            let leader = other.endpoint.accept()?;
+            let leader = other.endpoint.accept();
             other.follow(leader, rank).inspect_err(|error| eprintln!("weft: {error:#}"))
         });
         Ok(Self { peer: session.endpoint.connect(&address)?, process: None, thread: Some(thread) })
@@ -83,7 +83,7 @@ pub fn serve_parent(mut session: Session, rank: usize) -> Result<()> {
     // If the leader is dead already, the write fails.
     set_parent_process_death_signal(Some(Signal::KILL))?;
     writeln!(io::stdout(), "{}", session.endpoint.address())?;
-    let leader = session.endpoint.accept()?;
+    let leader = session.endpoint.accept();
     if let Err(error) = session.follow(leader, rank) {
         // Before the endpoint closes, since the leader ends this process as soon as it sees that.
         eprintln!("weft: peer {rank}: {error:#}");

@@ -98,7 +98,7 @@ fn obey(endpoint: &mut Endpoint, peer: &mut PeerId, order: &[&str]) -> Result<St
         ["listen", name] => return Ok(endpoint.listen(&name.parse()?)?.to_string()),
         ["connect", address] => *peer = endpoint.connect(&address.parse()?)?,
         ["connect-name", name] => *peer = endpoint.connect_name(&name.parse()?)?,
-        ["accept"] => *peer = endpoint.accept()?,
+        ["accept"] => *peer = endpoint.accept(),
         ["send", tag, len] => {
             let tag: u64 = tag.parse().unwrap();
             endpoint.send(*peer, tag, &payload(tag, len.parse().unwrap()))?;

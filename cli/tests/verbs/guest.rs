@@ -58,7 +58,7 @@ pub fn endpoint(config: Config) -> Endpoint {
 /// An endpoint on each device, each with its id for the other.
 pub fn pair(providers: &str) -> [(Endpoint, PeerId); 2] {
     let [mut a, mut b] = ["rxe0", "rxe1"].map(|device| endpoint(config(providers, device)));
-    let (to_b, to_a) = (a.connect(&b.address()).unwrap(), b.accept().unwrap());
+    let (to_b, to_a) = (a.connect(&b.address()).unwrap(), b.accept());
     [(a, to_b), (b, to_a)]
 }
 

@@ -98,7 +98,7 @@ fn a_channel_message_lands_in_either_order_while_the_side_that_came_first_is_sto
     let mut parent = endpoint(config("verbs:srq", "rxe0"));
     let address = parent.address().to_string();
     let child = again(&[], "came_first_is_stopped").env(PARENT, address).spawn().unwrap();
-    let (pid, peer) = (Pid::from_child(&child), parent.accept().unwrap());
+    let (pid, peer) = (Pid::from_child(&child), parent.accept());
     let channel = lane(&mut parent, peer);
     for sends in [false, true] {
         assert!(waitpid(Some(pid), WaitOptions::UNTRACED).unwrap().unwrap().1.stopped());

@@ -44,7 +44,7 @@ fn a_peer_is_dialled_on_first_use(cx: &Context) -> Outcome {
     a.send(peer, 2, &pattern::make(2, 8))?;
     expect(&mut b, Selector::ANY, 1, cx.large())?;
     expect(&mut b, Selector::ANY, 2, 8)?;
-    let joined = b.accept()?;
+    let joined = b.accept();
     assert_eq!(b.peer(joined)?.address, a.address());
     Ok(())
 }
@@ -58,7 +58,7 @@ fn peers_meet_at_a_path_or_a_port(cx: &Context) -> Outcome {
         let peer = client.connect_name(&name)?;
         assert_eq!(client.connect_name(&name)?, peer, "one endpoint is one peer");
         client.send(peer, 1, &pattern::make(1, 100))?;
-        let joined = server.accept()?;
+        let joined = server.accept();
         expect(&mut server, Selector::ANY.from(joined), 1, 100)?;
         client.close()?;
         assert_eq!(departure(&mut server, joined).kind(), ErrorKind::PeerLost);

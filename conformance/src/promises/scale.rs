@@ -82,7 +82,7 @@ fn peers_come_and_go_and_leave_nothing_behind(cx: &Context) -> Outcome {
             other.swap(ep.address())?;
             let mut visit = |ep: &mut weft::Endpoint, visit| -> Outcome {
                 other.tell(visit);
-                let peer = ep.accept()?;
+                let peer = ep.accept();
                 assert!(peer.index() < 8, "peer ids are reused");
                 expect(ep, Selector::ANY, visit, len(visit))?;
                 if visit % 3 == 0 {

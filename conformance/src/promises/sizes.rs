@@ -7,6 +7,7 @@ use rustix::{
     mm::{MapFlags, ProtFlags, mmap},
 };
 use weft::Rendezvous;
+use weft_core::Capabilities;
 
 use super::side::Side;
 use crate::{
@@ -31,7 +32,9 @@ fn sizes(cx: &Context) -> Vec<usize> {
     // A packet holds a head of 16 bytes, or of 24 with user data.
     let payloads = packets.iter().flat_map(|len| [0, 16, 24].map(|head| len.saturating_sub(head)));
     let mut edges: Vec<_> = payloads.collect();
-    edges.extend([1, policies.mapped_limit, policies.eager_limit, limits.transfer, 1 << 20]);
+    edges.extend([1, policies.eager_limit, limits.transfer, 1 << 20]);
+    // Each process measures its own limit for mapped memory, and both need the same list.
+    edges.extend((9..16).map(|bits| 1 << bits).filter(|_| cx.has(Capabilities::MAP)));
     around(&edges, 0, (1 << 20) + 1)
 }
 

@@ -50,7 +50,7 @@ fn junk_silence_and_wrong_keys_neither_get_in_nor_keep_a_client_out(cx: &Context
         let mut client = open("the right key")?;
         let peer = client.connect_name(&name)?;
         client.send(peer, 1, &[])?;
-        let joined = server.accept()?;
+        let joined = server.accept();
         assert_eq!(server.peer(joined)?.address, client.address(), "a stranger got in");
         expect(&mut server, Selector::ANY.from(joined), 1, 0)?;
         assert!(server.next_event().is_none(), "a stranger got in");

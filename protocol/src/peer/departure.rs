@@ -16,6 +16,10 @@ struct Remains {
     messages: Vec<u32>,
 }
 
+fn disconnected() -> Error {
+    Error::new(ErrorKind::PeerLost, "the connection was closed by `disconnect`")
+}
+
 impl Engine {
     /// Drops a peer once what has been sent to it has arrived, or after `patience`.
     /// Its operations that are still pending then fail.
@@ -23,16 +27,25 @@ impl Engine {
         let Some(p) = self.index_of(id).filter(|_| id != self.own) else { return };
         let peer = &mut *self.peers[p];
         let owed = peer.outbox.owed();
-        if peer.stage == Stage::Joined && peer.outbox.acked < owed && !patience.is_zero() {
+        if patience.is_zero() || !peer.has_joined() {
+            self.lose(p, &disconnected());
+        } else if peer.stage == Stage::Joined {
             (peer.stage, peer.quick) = (Stage::Leaving { owed, by: self.now + patience }, 0);
-            self.ping(p);
-            self.watch(p);
-        } else if patience.is_zero() || !matches!(peer.stage, Stage::Leaving { .. }) {
-            self.lose(
-                p,
-                &Error::new(ErrorKind::PeerLost, "the connection was closed by `disconnect`"),
-            );
+            if peer.outbox.acked < owed {
+                self.ping(p);
+                self.watch(p);
+            } else {
+                self.roster.parting.push(id);
+                self.stir(p);
+            }
         }
+    }
+
+    /// Drops the disconnected peers that have nothing left to wait for, all in one pass.
+    pub(crate) fn part(&mut self) {
+        let parting = std::mem::take(&mut self.roster.parting).into_iter();
+        let present = parting.filter(|id| self.index_of(*id).is_some());
+        self.lose_all(&present.map(|id| (id, disconnected())).collect::<Vec<_>>());
     }
 
     /// The control connections of these peers have ended: each closed it, exited or vanished, or was

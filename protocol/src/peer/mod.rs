@@ -4,7 +4,7 @@ mod departure;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use slab::Slab;
@@ -120,6 +120,8 @@ pub(crate) struct Roster {
     acceptable: bool,
     /// The most peers that there have been at once, all of whom may leave at once.
     most: usize,
+    /// Disconnected peers for [`Engine::part`].
+    pub parting: Vec<PeerId>,
     departed: VecDeque<Departed>,
     /// Operations and windows whose memory a lost peer may still write.
     quarantine: BTreeMap<PeerId, (Vec<OpId>, Vec<u64>)>,
@@ -133,6 +135,7 @@ impl Roster {
             read: false,
             acceptable: false,
             most: 0,
+            parting: Vec::new(),
             departed: VecDeque::new(),
             quarantine: BTreeMap::new(),
         }
@@ -320,7 +323,7 @@ impl Engine {
         let (id, mut next) = (peer.id, None);
         if let Stage::Leaving { owed, by } = peer.stage {
             if peer.outbox.acked >= owed || by <= self.now {
-                self.disconnect(id, Duration::ZERO);
+                self.roster.parting.push(id);
                 return None;
             }
             next = Some(by);

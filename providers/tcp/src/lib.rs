@@ -24,12 +24,13 @@ use weft_core::{
 
 /// The little-endian length in front of each packet.
 const PREFIX: usize = size_of::<u32>();
+/// The longest head of a gather.
+const HEAD: usize = 128;
 /// The largest packet that arrives whole, and the largest of all.
-const PACKET: usize = (32 << 10) + 128;
-const GATHER: usize = (1 << 20) + 128;
+const PACKET: usize = (32 << 10) + HEAD;
+const GATHER: usize = (1 << 20) + HEAD;
 
-/// Nominal times: one way across a switch, a short write, and what gathering adds to a write.
-const LATENCY_NS: u32 = 20_000;
+/// Nominal times: a short write, and what gathering adds to a write.
 const WRITE_NS: u32 = 1000;
 const GATHER_NS: u32 = 16;
 
@@ -66,11 +67,11 @@ impl Provider for Tcp {
             capabilities: C::RELIABLE | C::GATHER | C::PIECES | C::BATCHES,
             limits: Limits { gather: GATHER, ..Limits::packets(PACKET) },
             costs: Costs {
-                latency_ns: LATENCY_NS,
+                latency_ns: 20_000,
                 poll_ns: 200,
                 packet_bytes: copied_in(WRITE_NS),
-                // A rendezvous takes a round trip, and saves the copy for replay.
-                eager_bytes: copied_in(2 * LATENCY_NS),
+                // A rendezvous saves only the copy for replay, so whatever one gather holds is eager.
+                eager_bytes: GATHER - HEAD,
             },
             detail: String::new(),
         };

@@ -32,22 +32,13 @@ impl Handle {
 
     /// Waits until `peer` has joined.
     pub(super) async fn join(&self, peer: PeerId) -> Result<PeerId> {
-        self.run(|driver, ticket| {
-            let op = driver.engine.post_connect(ticket);
-            driver.engine.resolve_connect(op, Ok(peer));
-            op
-        })
-        .await?;
+        self.run(|driver, ticket| driver.post_connect(peer, ticket)).await?;
         Ok(peer)
     }
 
     /// Connects to whoever listens at `name`.
     pub async fn connect_name(&self, name: &Name) -> Result<PeerId> {
-        let connected = self.run(|driver, ticket| {
-            let op = driver.engine.post_connect(ticket);
-            driver.dial_name(name, op);
-            op
-        });
+        let connected = self.run(|driver, ticket| driver.post_connect_name(name, ticket));
         Ok(connected.await?.0.peer)
     }
 

@@ -14,7 +14,7 @@ impl Endpoint {
     /// ```
     /// let fabric = weft::Fabric::new()?;
     /// let (mut left, mut right) = (fabric.endpoint()?, fabric.endpoint()?);
-    /// let (to_right, to_left) = (left.connect(&right.address())?, right.accept()?);
+    /// let (to_right, to_left) = (left.connect(&right.address())?, right.accept());
     /// let (near, far) = (left.open_channel(to_right, 1, 64)?, right.open_channel(to_left, 1, 64)?);
     ///
     /// let receive = right.post_channel_recv(far, vec![0; 64], 0);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use weft_core::Result;
 use weft_link::{Address, Name};
-use weft_protocol::{OpId, PeerEvent, PeerId, Ticket};
+use weft_protocol::{OpId, PeerEvent, PeerId};
 
 use super::Endpoint;
 
@@ -38,7 +38,7 @@ impl Endpoint {
     /// let (mut server, mut client) = (fabric.endpoint()?, fabric.endpoint()?);
     /// let name = server.listen(&"127.0.0.1:0".parse()?)?;
     /// client.connect_name(&name)?;
-    /// let peer = server.accept()?;
+    /// let peer = server.accept();
     /// assert_eq!(server.peer(peer)?.address, client.address());
     /// # Ok::<(), weft::Error>(())
     /// ```
@@ -67,27 +67,18 @@ impl Endpoint {
 
     /// Posts a connect, which completes when `peer` has joined.
     pub fn post_connect(&mut self, peer: PeerId, context: u64) -> OpId {
-        let engine = &mut self.enter().engine;
-        let op = engine.post_connect(Ticket::from(context));
-        engine.resolve_connect(op, Ok(peer));
-        op
+        self.enter().post_connect(peer, context.into())
     }
 
     /// Posts a connect to `name`. Its completion's envelope has the peer.
     pub fn post_connect_name(&mut self, name: &Name, context: u64) -> OpId {
-        let mut inside = self.enter();
-        let op = inside.engine.post_connect(Ticket::from(context));
-        inside.dial_name(name, op);
-        op
+        self.enter().post_connect_name(name, context.into())
     }
 
     /// Waits for a peer that dialled this endpoint. It takes that peer's [`PeerEvent::Joined`], and
-    /// leaves other events queued.
-    pub fn accept(&mut self) -> Result<PeerId> {
-        Ok(self
-            .enter()
-            .wait(None, |driver| driver.engine.accepted())
-            .expect("there is no time-out"))
+    /// leaves other events queued. [`wait_event`](Self::wait_event) has a time-out.
+    pub fn accept(&mut self) -> PeerId {
+        self.enter().wait(None, |driver| driver.engine.accepted()).expect("there is no time-out")
     }
 
     /// Ends the connection to `peer`, without waiting. What has been sent still arrives, within
