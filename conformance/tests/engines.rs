@@ -10,7 +10,7 @@ use weft_core::{Domain, Error, ErrorKind, Provider, Reach, Route};
 use weft_loopback::Loopback;
 use weft_protocol::{
     Completion, Engine, Offered, OpId, Output, PeerId, Policies, Prepared, Rendezvous, Selector,
-    Setup, Tag,
+    Setup, Tag, Ticket,
 };
 
 /// The first engine, joined to each of the others. Time stands still.
@@ -143,4 +143,85 @@ fn peers_that_are_lost_together_each_leave_a_prefix_and_their_own_error() {
     [9, 8].into_iter().for_each(|tag| _ = star.send(1, tag, 8));
     star.run();
     pending[1].into_iter().for_each(|op| assert_eq!(star.hub.take(op).unwrap().result, Ok(())));
+}
+
+fn pose(name: &str) -> Arc<dyn Domain> {
+    let pose = Loopback::poses().into_iter().find(|pose| pose.name() == name).unwrap();
+    pose.open(&Default::default()).unwrap()
+}
+
+#[test]
+fn the_part_that_goes_with_an_announcement_is_sent_again_only_if_it_came_too_soon() {
+    const LEN: usize = 100_000;
+    let domain = pose("loopback:packets");
+    let early = domain.info().costs.packet_bytes;
+    let message: Vec<u8> = (0..LEN).map(|at| (at % 251) as u8).collect();
+    for (expected, room, sent) in
+        [(true, LEN, LEN), (false, LEN, early + LEN), (true, 100, early), (true, 0, early)]
+    {
+        let mut star = Star::new(&domain, Policies::derive(domain.info()), 1);
+        let Spoke { engine, hub, .. } = &mut star.spokes[0];
+        let send = engine.post_send(*hub, Tag::new(1), message.clone().into(), 0.into());
+        if !expected {
+            star.run();
+        }
+        let receive = star.receive(Selector::ANY, room);
+        star.run();
+        let done = star.hub.take(receive).unwrap();
+        let truncated = (room < LEN).then_some(ErrorKind::Truncated);
+        assert_eq!(done.result.err().map(|error| error.kind()), truncated);
+        assert!(done.memory.into_vec() == message[..room]);
+        let sender = &mut star.spokes[0].engine;
+        assert_eq!(sender.take(send).unwrap().result, Ok(()));
+        assert_eq!(sender.stats().get("bytes_copied_out"), sent as u64);
+    }
+}
+
+/// Time stands still, so no delayed acknowledgement leaves.
+#[test]
+fn an_acknowledgement_rides_on_a_grant() {
+    let domain = pose("loopback:tcp");
+    let mut star = Star::new(&domain, Policies::derive(domain.info()), 1);
+    let mut kept = vec![0];
+    for _ in 0..200 {
+        let _ = (star.receive(Selector::ANY, 8), star.send(0, 1, 8));
+        star.run();
+        kept.push(star.spokes[0].engine.stats().get("replay_bytes"));
+    }
+    assert!(kept.windows(2).any(|pair| pair[1] < pair[0]), "{kept:?}");
+}
+
+#[test]
+fn peers_that_are_disconnected_together_leave_at_the_next_poll() {
+    let domain = pose("loopback:packets");
+    let mut star = Star::new(&domain, Policies::derive(domain.info()), 3);
+    let ids: Vec<_> = star.spokes.iter().map(|spoke| spoke.id).collect();
+    let posted: Vec<_> = ids.iter().map(|id| star.receive(Selector::ANY.from(*id), 8)).collect();
+    ids[..2].iter().for_each(|id| star.hub.disconnect(*id, Duration::from_secs(10)));
+    star.hub.progress();
+    posted[..2]
+        .iter()
+        .for_each(|op| assert_eq!(error(star.hub.take(*op)).kind(), ErrorKind::PeerLost));
+    assert!(star.hub.has_peer(ids[2]) && !star.hub.is_done(posted[2]));
+}
+
+#[test]
+fn a_flood_on_one_provider_holds_up_no_message_on_another() {
+    let domain = pose("loopback:packets");
+    let mut star = Star::new(&domain, Policies::derive(domain.info()), 1);
+    let own = star.hub.id();
+    star.hub.post_send(own, Tag::new(3), vec![].into(), 0.into());
+    star.run();
+    let flood = |hub: &mut Engine| {
+        hub.post_recv(Selector::tag(2), vec![].into(), Ticket::IGNORED);
+        assert_eq!(hub.try_send(own, Tag::new(2), &[]), Ok(true));
+        hub.progress();
+    };
+    for head_start in 40..80 {
+        (0..head_start).for_each(|_| flood(&mut star.hub));
+        let (receive, _) = (star.receive(Selector::tag(1), 8), star.send(0, 1, 8));
+        (0..17).for_each(|_| flood(&mut star.hub));
+        assert!(star.hub.is_done(receive));
+        star.run();
+    }
 }
