@@ -4,8 +4,9 @@ use std::env;
 
 use weft::{Error, ErrorKind};
 
-/// The most memory that an endpoint holds in copies of injected transfers.
-pub const BACKLOG: &str = "FI_WEFT_BACKLOG";
+/// The most memory that an endpoint holds in copies of injected transfers, unless a peer waits for
+/// a later one.
+const BACKLOG: &str = "FI_WEFT_BACKLOG";
 
 pub fn backlog_ceiling() -> weft::Result<usize> {
     parse_ceiling(&env::var_os(BACKLOG).unwrap_or_default().to_string_lossy())

@@ -247,7 +247,7 @@ impl Engine {
             Frame::Blocked { need, holding } => self.on_blocked(p, need, holding),
             Frame::Reclaim { keep } => self.on_reclaim(p, keep),
             Frame::Release { bytes } => return self.on_release(p, bytes),
-            Frame::Seek { from } => return self.on_seek(p, from, body),
+            Frame::Seek { from, attended } => return self.on_seek(p, from, attended, body),
             Frame::Offer { tag, len, send } => return self.on_offer(p, tag, len, send),
             Frame::Offered { next, end } => self.on_offered(p, next, end),
             Frame::Take { send } => self.on_take(p, send),

@@ -81,6 +81,7 @@ pub(crate) struct Probes {
     /// The serial of the latest receive or probe that a pass should serve.
     pub newest: u64,
     pub seek_due: bool,
+    pub unattended: bool,
     bin: Arc<Bin>,
 }
 
@@ -94,6 +95,7 @@ impl Probes {
             holders: BTreeSet::new(),
             newest: 0,
             seek_due: false,
+            unattended: false,
             bin,
         }
     }
@@ -170,7 +172,7 @@ impl Engine {
     }
 
     /// A serial for a probe, which starts another pass.
-    fn renew(&mut self) -> u64 {
+    pub(crate) fn renew(&mut self) -> u64 {
         self.probes.newest = self.ops.next_serial();
         self.probes.seek_due |= !self.probes.holders.is_empty();
         self.probes.newest

@@ -7,7 +7,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use crate::{
-    Engine, Envelope, OpId, Selector, Tag,
+    Engine, Envelope, OpId, Selector, Space, Tag,
     codec::Field,
     engine::{Checked, Violation},
     matching::Match,
@@ -100,8 +100,16 @@ impl Engine {
         self.news |= peer.held.is_empty() && std::mem::take(&mut peer.wants_credit);
     }
 
-    pub(crate) fn on_seek(&mut self, p: usize, from: u64, mut body: &[u8]) -> Checked {
+    pub(crate) fn on_seek(
+        &mut self,
+        p: usize,
+        from: u64,
+        attended: bool,
+        mut body: &[u8],
+    ) -> Checked {
         let filter = Vec::<Selector>::get(&mut body).ok_or(Violation("sent a malformed filter"))?;
+        let tagged = filter.is_empty() || filter.iter().any(|one| one.space() == Space::TAGGED);
+        self.counters.tagged_searches += u64::from(tagged && attended);
         let (id, held) = (self.peers[p].id, &self.peers[p].held);
         let most = if filter.is_empty() { BATCH } else { filter.len().min(BATCH) };
         let start = held.queue.partition_point(|(position, _)| *position < from);
@@ -157,6 +165,14 @@ impl Engine {
         }
     }
 
+    /// Says whether the endpoint's user is the one who calls. A sender that holds messages is told,
+    /// since it may take a user who calls, and receives none of them, to be waiting for a later one.
+    pub fn set_attended(&mut self, attended: bool) {
+        if std::mem::replace(&mut self.probes.unattended, !attended) && attended {
+            self.renew();
+        }
+    }
+
     pub(crate) fn seek_all(&mut self) {
         self.probes.seek_due = false;
         for p in self.probes.holders.clone() {
@@ -194,7 +210,11 @@ impl Engine {
             }
             seeker.asking = true;
             let from = seeker.cursor;
-            self.tell_with(p, Frame::Seek { from }, Field::to_vec(&filter).into());
+            self.tell_with(
+                p,
+                Frame::Seek { from, attended: !self.probes.unattended },
+                Field::to_vec(&filter).into(),
+            );
         }
     }
 

@@ -46,7 +46,7 @@ macro_rules! counters {
 counters! {
     eager_sends, zero_copy_eager_sends, rendezvous_sends, messages_received, control_frames,
     bytes_copied_out, bytes_copied_in, bytes_gathered, bytes_read, bytes_written,
-    absorbed_messages, envelopes_offered, remote_operations, copies_shared, lane_messages, lanes_halted,
+    absorbed_messages, envelopes_offered, tagged_searches, remote_operations, copies_shared, lane_messages, lanes_halted,
     connections_broken, reconnects, failovers, replayed_frames,
 }
 

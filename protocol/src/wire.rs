@@ -65,7 +65,7 @@ variants! {
         12 Reclaim { keep: usize },
         13 Release { bytes: usize },
         /// Asks for envelopes of held messages from a position on. The body may list selectors.
-        14 Seek { from: u64 },
+        14 Seek { from: u64, attended: bool },
         15 Offer { tag: Tag, len: usize, send: OpId },
         /// Ends the answer to `Seek`. Held messages go on from `next` to `end`.
         16 Offered { next: u64, end: u64 },

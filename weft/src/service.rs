@@ -249,6 +249,7 @@ impl Service {
         let (start, linger) = (Instant::now(), if woken { LINGER } else { Duration::ZERO });
         let (mut now, mut busy_until) = (start, start);
         driver.service_visits += 1;
+        driver.engine.set_attended(false);
         driver.engine.set_time(now);
         loop {
             if driver.progress() {

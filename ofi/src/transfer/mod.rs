@@ -153,7 +153,8 @@ impl Port {
                 // Not every caller reads its queue between attempts.
                 self.progress(sinks);
             }
-            copied = self.backlog.admit(len, Instant::now).ok_or(FI_EAGAIN)?;
+            let searches = || self.weft.stats().get("tagged_searches");
+            copied = self.backlog.admit(len, Instant::now, searches).ok_or(FI_EAGAIN)?;
         }
         let kind = Kind::Transmit { parts: parts as u32, copied };
         Ok(self.operations.insert(report, kind).0)

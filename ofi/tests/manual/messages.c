@@ -295,8 +295,10 @@ TEST(injections_wait_at_their_ceiling_and_lose_nothing)
     setenv("FI_WEFT_BACKLOG", "2M", 1);
     PAIR();
     enum { LEN = 8192, MOST = (3 << 20) / LEN };
-    static char bytes[LEN];
+    static char bytes[LEN], other;
     int sent = 0;
+    /* A receive alone is no sign that its program waits for it. */
+    OK(fi_trecv(b->ep, &other, 1, 0, ANY, 2, 0, CX(2)));
     /* Many times the standstill after which a limit below the ceiling gives way. */
     for (int refusals = 0; refusals < 200;) {
         ssize_t result = fi_tinjectdata(a->ep, bytes, LEN, sent, 0, 1);
@@ -310,6 +312,30 @@ TEST(injections_wait_at_their_ceiling_and_lose_nothing)
         EQUAL(success(b->rx, CX(1)).data, i);
     }
     OK(fi_tinject(a->ep, bytes, LEN, 0, 1));
+}
+
+TEST(injections_pass_their_ceiling_for_a_receiver_that_wants_a_later_one)
+{
+    setenv("FABRIC_BUDGET", "1M", 1);
+    setenv("FI_WEFT_BACKLOG", "2M", 1);
+    PAIR();
+    enum { LEN = 8192, FLOOD = (8 << 20) / LEN };
+    static char bytes[LEN], wanted[LEN];
+    struct fi_cq_tagged_entry entry;
+    OK(fi_trecv(b->ep, wanted, LEN, 0, ANY, 2, 0, CX(2)));
+    for (int sent = 0; sent <= FLOOD;) {
+        ssize_t result = fi_tinjectdata(a->ep, bytes, LEN, sent, 0, sent < FLOOD ? 1 : 2);
+        CHECK(result == 0 || result == -FI_EAGAIN);
+        if (result)
+            EQUAL(fi_cq_read(b->rx, &entry, 1), -FI_EAGAIN);
+        else
+            sent++;
+    }
+    EQUAL(success(b->rx, CX(2)).data, FLOOD);
+    for (int i = 0; i < FLOOD; i++) {
+        OK(fi_trecv(b->ep, bytes, LEN, 0, ANY, 1, 0, CX(1)));
+        EQUAL(success(b->rx, CX(1)).data, i);
+    }
 }
 
 /* Starts a process that is address 0 of `a`, has sent it one message, and then only waits. */

@@ -103,6 +103,7 @@ impl Owner {
 
     pub fn attend(&self, driver: &mut Driver, now: Instant) {
         self.check_in(driver, now);
+        driver.engine.set_attended(true);
         driver.chores(now);
         driver.progress_by(Engine::progress_if_neglected);
         driver.engine.flush_batches();
