@@ -54,8 +54,10 @@ fn a_channel_message_of_any_size_is_one_work_request_with_no_copy_and_no_control
             let at_b = scope.spawn(|| lane(&mut b, to_a));
             (lane(&mut a, to_b), at_b.join().unwrap())
         });
-        // Each may have answered the other after its own flush. Now nothing awaits acknowledgement.
-        a.flush(to_b).and_then(|()| b.flush(to_a)).unwrap();
+        // The acknowledgements for opening it would count too.
+        while [&mut a, &mut b].into_iter().any(|side| side.stats().get("replay_bytes") > 0) {
+            thread::sleep(Duration::from_millis(5));
+        }
         let mut receiver = [0; 5];
         let sender = growth(&mut a, COUNTS, |a| {
             receiver = growth(&mut b, COUNTS, |b| {
