@@ -12,7 +12,6 @@ use crate::{
     call::{self, Close, Out, Result, ensure},
     domain::{Domain, Handle, Sink, State},
     info::ERROR_TEXT,
-    pace::{GAP, Linger},
     wait::{Deadline, Waiter, Watch},
 };
 
@@ -133,63 +132,39 @@ extern "C" fn control(cq: &Cq, command: c_int, out: Out<c_int>) -> c_int {
     call::status(|| Waiter::control(cq.own.as_deref(), command, out))
 }
 
-/// Polls by Weft's shortest way, if the queue is empty and its one endpoint awaits one operation at
-/// most. That settles the read, with an entry or with none, unless it finds anything but a message.
+/// Passes up to `count` messages straight to `put`, if the queue is empty and has one endpoint.
+/// Returns how many, unless it has found only other things, which are then queued.
 #[inline(always)]
-fn glance(state: &mut State, key: usize) -> Option<Option<Entry>> {
+fn take_arriving(
+    state: &mut State,
+    key: usize,
+    count: usize,
+    put: impl Fn(usize, &Entry),
+) -> Option<usize> {
     let State { ports, sinks, pace, .. } = state;
     let queue = &sinks.queues[key];
     let &[port] = &queue.watch.ports[..] else { return None };
     let port = &mut ports[port];
     // This way does not tell of work that completes nothing.
-    if !queue.is_empty() || port.rx.queue != Some(key) || port.awaited() > 1 || pace.is_in_doubt() {
+    if count == 0 || !queue.is_empty() || port.rx.queue != Some(key) || pace.is_in_doubt() {
         return None;
     }
-    let mut linger = None;
+    let (mut taken, mut wait) = (0, None);
     loop {
-        if let Some(done) = port.weft.poll() {
-            linger.inspect(|_| pace.lingering.settle(true));
-            pace.expecting = false;
-            pace.polled(true);
-            return port.hand_over(sinks, done).map(Some);
-        }
-        linger = linger.or_else(|| pace.lingers().then(Linger::default));
-        if !linger.as_mut().is_some_and(Linger::goes_on) {
-            linger.inspect(|_| pace.lingering.settle(false));
-            pace.polled(false);
-            return Some(None);
-        }
-    }
-}
-
-/// Polls on, where that has been paying, for a read that has fewer entries than its `count`.
-#[inline(never)]
-fn top_up(state: &mut State, key: usize, count: usize) {
-    let len = |state: &State| state.sinks.queues[key].entries.len();
-    let poll = |state: &mut State| {
-        let before = len(state);
-        state.advance(Sink::Queue(key));
-        len(state) > before
-    };
-    if len(state) == 0 && state.pace.lingers() {
-        let mut linger = Linger::default();
-        while !poll(state) && linger.goes_on() {}
-        state.pace.lingering.settle(len(state) > 0);
-    }
-    let has_room_for_more = |state: &State| {
-        let queue = &state.sinks.queues[key];
-        (1..count).contains(&queue.entries.len())
-            && queue.watch.ports.iter().any(|port| state.ports[*port].awaited() > 0)
-    };
-    if has_room_for_more(state) && state.pace.gathering.is_due() {
-        let mut paid = false;
-        while (0..GAP).any(|_| poll(state)) {
-            paid = true;
-            if !has_room_for_more(state) {
-                break;
+        let Some(done) = port.weft.poll() else {
+            if pace.waits(&mut wait, taken > 0) {
+                continue;
             }
+            pace.polled(taken > 0);
+            return Some(taken);
+        };
+        pace.found(wait.take(), taken > 0);
+        let Some(entry) = port.hand_over(sinks, done) else { return (taken > 0).then_some(taken) };
+        put(taken, &entry);
+        taken += 1;
+        if taken == count || port.awaited() == 0 {
+            return Some(taken);
         }
-        state.pace.gathering.settle(paid);
     }
 }
 
@@ -213,13 +188,11 @@ unsafe fn take<Format>(
             sources.add(at).write(entry.source);
         }
     };
-    if count > 0
-        && let Some(found) = glance(state, key)
-    {
-        put(0, &found.ok_or(FI_EAGAIN)?);
-        return Ok(1);
+    match take_arriving(state, key, count, put) {
+        Some(0) => Err(FI_EAGAIN),
+        Some(taken) => Ok(taken),
+        None => take_queued(state, key, count, put),
     }
-    take_queued(state, key, count, put)
 }
 
 #[inline(never)]
@@ -235,11 +208,6 @@ fn take_queued(
     } else {
         state.pace.polled(true);
     }
-    let queued = state.sinks.queues[key].entries.len();
-    if queued < count && (state.pace.expecting || queued > 0) {
-        top_up(state, key, count);
-    }
-    state.pace.expecting = false;
     let entries = &mut state.sinks.queues[key].entries;
     ensure(!entries.front().ok_or(FI_EAGAIN)?.failed(), FI_EAVAIL)?;
     let mut taken = 0;

@@ -12,7 +12,7 @@ const LINGER: Duration = Duration::from_micros(8);
 /// The polls between two readings of the clock.
 const POLLS: u32 = 32;
 /// The empty polls that end a burst.
-pub const GAP: u32 = 16;
+const GAP: u32 = 16;
 /// The most chances that are passed up after one was in vain.
 const MOST_SKIPPED: u32 = 255;
 /// Empty polls before a caller is taken to be waiting for a process that may need its core.
@@ -22,17 +22,17 @@ const YIELD_EVERY: u32 = 16;
 
 #[derive(Default)]
 pub struct Pace {
-    /// Whether an operation was posted since the last read.
+    /// Whether an operation was posted since a read last found something or lingered.
     pub expecting: bool,
-    pub lingering: Bet,
-    pub gathering: Bet,
+    lingering: Bet,
+    gathering: Bet,
     /// How many polls in a row found no work.
     idle: u32,
 }
 
 /// Polling on in the hope of more, which is tried ever more rarely while it is in vain.
 #[derive(Default)]
-pub struct Bet {
+struct Bet {
     back_off: u32,
     skipped: u32,
 }
@@ -40,13 +40,13 @@ pub struct Bet {
 impl Bet {
     /// Notes a chance, and says whether to take it.
     #[inline]
-    pub fn is_due(&mut self) -> bool {
+    fn is_due(&mut self) -> bool {
         self.skipped += 1;
         self.skipped > self.back_off
     }
 
     #[inline]
-    pub fn settle(&mut self, paid: bool) {
+    fn settle(&mut self, paid: bool) {
         self.back_off =
             if paid { self.back_off / 2 } else { MOST_SKIPPED.min(2 * self.back_off + 1) };
         self.skipped = if paid { self.back_off } else { 0 };
@@ -59,10 +59,33 @@ impl Pace {
         self.idle = if worked { 0 } else { self.idle.wrapping_add(1) };
     }
 
-    /// Whether a read that has found nothing should linger. If so, the bet is to be settled.
-    #[inline]
-    pub fn lingers(&mut self) -> bool {
-        std::mem::take(&mut self.expecting) && self.lingering.is_due()
+    fn bet(&mut self, gathering: bool) -> &mut Bet {
+        if gathering { &mut self.gathering } else { &mut self.lingering }
+    }
+
+    /// A poll has found nothing. Says whether to poll on: for the rest of a burst if the read is
+    /// `gathering` one, else for its first entry.
+    #[inline(always)]
+    pub fn waits(&mut self, wait: &mut Option<Wait>, gathering: bool) -> bool {
+        let chance = gathering || std::mem::take(&mut self.expecting);
+        if wait.is_none() && chance && self.bet(gathering).is_due() {
+            *wait = Some(Wait::default());
+        }
+        let Some(wait) = wait else { return false };
+        let goes_on = wait.goes_on(gathering);
+        if !goes_on {
+            self.bet(gathering).settle(false);
+        }
+        goes_on
+    }
+
+    /// A poll has found something, perhaps at the end of a `wait`.
+    #[inline(always)]
+    pub fn found(&mut self, wait: Option<Wait>, gathering: bool) {
+        (self.expecting, self.idle) = (false, 0);
+        if wait.is_some() {
+            self.bet(gathering).settle(true);
+        }
     }
 
     /// Whether the next poll must say if there was any work, lest a busy caller be taken for idle.
@@ -78,19 +101,22 @@ impl Pace {
     }
 }
 
-/// The polls of one read that lingers.
+/// Polls in a row, within one read, that have found nothing.
 #[derive(Default)]
-pub struct Linger {
+pub struct Wait {
     polls: u32,
     start: Option<Instant>,
 }
 
-impl Linger {
-    /// Notes a poll that found nothing, and says whether there is time for another.
+impl Wait {
     #[inline(always)]
-    pub fn goes_on(&mut self) -> bool {
+    fn goes_on(&mut self, gathering: bool) -> bool {
         self.polls += 1;
-        !self.polls.is_multiple_of(POLLS) || self.has_time()
+        if gathering {
+            self.polls < GAP
+        } else {
+            !self.polls.is_multiple_of(POLLS) || self.has_time()
+        }
     }
 
     #[inline(never)]

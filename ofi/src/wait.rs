@@ -180,21 +180,13 @@ impl Watch {
 }
 
 impl State {
-    /// Advances the endpoints that report to `sink`, and returns whether there was work.
-    #[inline(always)]
-    pub fn advance(&mut self, sink: Sink) -> bool {
+    /// Advances the endpoints that report to `sink`, for a caller that may be spinning.
+    pub fn poll(&mut self, sink: Sink) {
         let mut worked = false;
         for at in 0..self.sinks.watch(sink).ports.len() {
             let port = &mut self.ports[self.sinks.watch(sink).ports[at]];
             worked |= port.progress(&mut self.sinks);
         }
-        worked
-    }
-
-    /// Advances them for a caller that may be spinning.
-    #[inline(always)]
-    pub fn poll(&mut self, sink: Sink) {
-        let worked = self.advance(sink);
         self.pace.polled(worked);
     }
 
