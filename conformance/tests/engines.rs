@@ -6,11 +6,11 @@ use std::{
 };
 
 use weft_conformance::fault::{Faults, Rates};
-use weft_core::{Domain, Error, ErrorKind, Provider, Reach, Route};
+use weft_core::{Capabilities, Domain, Error, ErrorKind, Limits, Provider, Reach, Route};
 use weft_loopback::Loopback;
 use weft_protocol::{
     Completion, Engine, Offered, OpId, Output, PeerId, Policies, Prepared, Rendezvous, Selector,
-    Setup, Tag, Ticket,
+    Setup, Space, Tag, Ticket,
 };
 
 /// The first engine, joined to each of the others. Time stands still.
@@ -224,4 +224,25 @@ fn a_flood_on_one_provider_holds_up_no_message_on_another() {
         assert!(star.hub.is_done(receive));
         star.run();
     }
+}
+
+#[test]
+fn taking_a_message_that_is_still_arriving_is_news_to_whoever_waits_behind_it() {
+    let narrow = Loopback::posing(
+        "narrow",
+        Capabilities::RELIABLE | Capabilities::DURABLE,
+        Limits::packets(256),
+    );
+    let domain = narrow.queueing(1).open(&Default::default()).unwrap();
+    let mut star = Star::new(&domain, Policies::derive(domain.info()), 2);
+    for (spoke, len) in [(0, 4000), (1, 8)] {
+        star.send(spoke, 1, len);
+        star.hub.progress();
+    }
+    assert_eq!(star.hub.stats().get("unmatched_messages"), 2);
+    assert!(star.hub.try_recv_bytes(Space::TAGGED).unwrap().is_none());
+    star.hub.take_news();
+    star.receive(Selector::ANY, 4000);
+    assert!(star.hub.take_news());
+    assert_eq!(star.hub.try_recv_bytes(Space::TAGGED).unwrap().unwrap().1, [7; 8][..]);
 }

@@ -184,6 +184,8 @@ impl Engine {
             return self.forward(done, id);
         }
         self.ops[arriving].taker = Taker::Nobody;
+        // `try_recv_bytes` may have been waiting for it, and the message behind it may be whole.
+        self.news = true;
         let Some(p) = streaming.filter(|_| !self.ops[id].allocates) else {
             self.ops[arriving].rare.get_or_insert_default().forward = Some(id);
             return;
