@@ -24,6 +24,14 @@ impl From<Error> for Failure {
     }
 }
 
+/// The entry of a success as the application sees it, if it asked for one.
+#[inline(always)]
+fn if_wanted(mut entry: Entry) -> Option<Entry> {
+    let wanted = entry.body.flags & FI_COMPLETION != 0;
+    entry.body.flags &= !FI_COMPLETION;
+    wanted.then_some(entry)
+}
+
 impl Port {
     /// Makes progress once, and returns whether there was any to make.
     #[inline(never)]
@@ -36,11 +44,9 @@ impl Port {
     /// Reports one completion. The entry of a plain receive is returned, and not queued.
     #[inline(always)]
     pub fn hand_over(&mut self, sinks: &mut Sinks, done: Completion) -> Option<Entry> {
-        let mut entry = self.complete(sinks, done)?;
+        let entry = self.complete(sinks, done)?;
         self.count(sinks, entry.body.flags, false);
-        let wanted = entry.body.flags & FI_COMPLETION != 0;
-        entry.body.flags &= !FI_COMPLETION;
-        wanted.then_some(entry)
+        if_wanted(entry)
     }
 
     #[inline(always)]
@@ -176,9 +182,8 @@ impl Port {
 
     /// Queues the entry of a success, if one is wanted.
     #[inline(always)]
-    pub(super) fn announce(&self, sinks: &mut Sinks, mut entry: Entry) {
-        if entry.body.flags & FI_COMPLETION != 0 {
-            entry.body.flags &= !FI_COMPLETION;
+    pub(super) fn announce(&self, sinks: &mut Sinks, entry: Entry) {
+        if let Some(entry) = if_wanted(entry) {
             self.queue(sinks, entry.body.flags).push(entry);
         }
     }
